@@ -1,0 +1,3 @@
+from mqa_deploy.cli import main
+
+main()

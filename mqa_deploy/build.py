@@ -1,0 +1,111 @@
+"""`build-engine` and `quantize` as functions: from a model file to an engine file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mqa_deploy import __version__
+from mqa_deploy.engine.report import Built
+from mqa_deploy.engine.request import Request
+from mqa_deploy.engine.tensorrt import build_for_tensorrt, graph_for_tensorrt
+from mqa_deploy.engine.tensorrt_builder import TensorRTOptions
+from mqa_deploy.errors import DeployError
+from mqa_deploy.files import PathLike, check_output
+from mqa_deploy.loading import as_onnx
+from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.onnx_files import save_onnx as write_onnx
+from mqa_deploy.progress import Progress, silent
+from mqa_deploy.runtime.artefacts import check_suffix, sidecar_of
+
+__all__ = ["Built", "TensorRTOptions", "build_engine", "quantize"]
+
+SUFFIXES = {"tensorrt": ".engine", "cpu": ".cpu"}
+
+
+def build_engine(
+    model: PathLike | None = None,
+    output: PathLike | None = None,
+    *,
+    target: str = "tensorrt",
+    precision: str | None = None,
+    data: PathLike | None = None,
+    max_drop: float = 1.0,
+    tensorrt: TensorRTOptions | None = None,
+    code: Sequence[PathLike] = (),
+    optimize: bool = True,
+    save_onnx: PathLike | None = None,
+    progress: Progress = silent,
+) -> Built:
+    """`model` is an .onnx or a checkpoint; by default the only .onnx in the working folder."""
+    options = tensorrt or TensorRTOptions()
+    if target not in SUFFIXES:
+        raise DeployError(f"Got the target {target!r}; expected 'tensorrt' or 'cpu'.")
+    if precision not in (None, "fp32", "fp16", "int8"):
+        raise DeployError(f"Got the precision {precision!r}; expected 'fp32', 'fp16' or 'int8'.")
+    if target == "cpu" and options != TensorRTOptions():
+        raise DeployError("--sm, --profile, --workspace, --timing-cache and --dla are for TensorRT, not --target cpu.")
+    source = _only_onnx_here() if model is None else Path(model).expanduser()
+    path = Path(output).expanduser() if output else source.with_suffix(SUFFIXES[target])
+    graph_path = Path(save_onnx).expanduser() if save_onnx else None
+    taken = [source, *map(Path, code), *([Path(data)] if data else [])]
+    for written in filter(None, (path, sidecar_of(path), graph_path, options.timing_cache)):
+        check_output(written, *taken)
+        taken.append(written)
+    check_suffix(path, "cpu" if target == "cpu" else "tensorrt")
+    request = _request(source, path, precision, data, max_drop, code, progress)
+    request = replace(request, optimize=optimize, save_onnx=graph_path)
+    if target == "tensorrt":
+        return build_for_tensorrt(request, options)
+    from mqa_deploy.engine.cpu import build_for_cpu  # OpenVINO is not needed for TensorRT
+
+    return build_for_cpu(request)
+
+
+def quantize(
+    model: PathLike,
+    data: PathLike,
+    output: PathLike | None = None,
+    *,
+    max_drop: float = 1.0,
+    code: Sequence[PathLike] = (),
+    progress: Progress = silent,
+) -> Built:
+    """The gated INT8 graph for TensorRT, made where there is no TensorRT, to be built on the device."""
+    source = Path(model).expanduser()
+    path = Path(output).expanduser() if output else source.with_suffix(".int8.onnx")
+    check_output(path, source, Path(data))
+    check_suffix(path, "onnx")
+    graph, manifest, _ = graph_for_tensorrt(_request(source, path, "int8", data, max_drop, code, progress))
+    write_onnx(graph, path)
+    return Built(path, manifest)
+
+
+def _request(
+    source: Path,
+    output: Path,
+    precision: str | None,
+    data: PathLike | None,
+    max_drop: float,
+    code: Sequence[PathLike],
+    progress: Progress,
+) -> Request:
+    if data is not None and precision != "int8":
+        raise DeployError("--data is for calibration. Add --int8, or leave it out.")
+    if not max_drop >= 0:
+        raise DeployError(f"Got --max-drop {max_drop}; expected mAP points from 0 up, such as 1.0.")
+    graph, manifest = as_onnx(source, code, progress)
+    if precision == "int8" and data is None and manifest.precision != "int8":
+        raise DeployError("--int8 needs pictures to calibrate on. Add --data DATA.yaml or --data FOLDER.")
+    dataset = None if data is None else load_dataset(data, "train", names=manifest.names)
+    manifest = replace(manifest, build={**manifest.build, "onnx": source.name, "mqa-deploy": __version__})
+    return Request(graph, manifest, output, precision, dataset, max_drop, progress=progress)
+
+
+def _only_onnx_here() -> Path:
+    found = sorted(path for path in Path().iterdir() if path.suffix.lower() == ".onnx" and path.name[0] != ".")
+    if len(found) != 1:
+        listing = f": {', '.join(path.name for path in found)}" if found else ""
+        raise DeployError(
+            f"Found {len(found)} .onnx files in this folder{listing}. Name the model: mqa-deploy build-engine MODEL.onnx"
+        )
+    return found[0]

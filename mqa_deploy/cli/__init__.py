@@ -1,0 +1,59 @@
+"""Arguments and printing only. Each command imports its part of the library when it runs, so that start-up is quick."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from mqa_deploy import __version__
+from mqa_deploy.cli import convert, detect, measure
+from mqa_deploy.cli.output import complain, say
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.extras import explain_import_error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"mqa-deploy {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Ship YOLO26 with window attention on a GPU, a Jetson or a CPU, with the same boxes as training."""
+
+
+def main() -> None:
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    warnings.showwarning = lambda message, *_, **__: complain(str(message), "Warning")
+    # As Ctrl-C does, a service manager's stop unwinds the stack, which removes unfinished files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(detect.with_ray_default(sys.argv[1:]), prog_name="mqa-deploy")
+    except Exception as error:
+        if os.environ.get("MQA_DEPLOY_DEBUG"):
+            raise
+        complain(_explain(error))
+        sys.exit(1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, DeployError):
+        return str(error)
+    if isinstance(error, ImportError):
+        return str(explain_import_error(error))
+    if isinstance(error, OSError):
+        return f"{error.filename or 'The system'}: {error.strerror or error}."
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try a smaller --imgsz or --batch."
+    return f"Unexpected {type(error).__name__}: {brief(error)}. Set MQA_DEPLOY_DEBUG=1 for a traceback, and report it."

@@ -1,0 +1,47 @@
+"""Options that several commands share, and the text forms of sizes."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mqa_deploy.errors import DeployError
+
+Code = Annotated[
+    list[str] | None,
+    Option("--code", metavar="FILE_OR_MODULE", help="Defines classes that a checkpoint uses. Repeatable."),
+]
+Output = Annotated[Path | None, Option("--output", "-o", help="Where to write. Default: beside the input.")]
+HeadName = Annotated[
+    str | None, Option("--head", metavar="nms|nms-free", help="Default: nms, as Ultralytics predicts.")
+]
+Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: cpu; for a TensorRT engine, cuda:0.")]
+Threads = Annotated[int | None, Option(help="CPU threads. Default: all cores.")]
+JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the result as JSON.")]
+Optimize = Annotated[bool, Option(help="Fold the graph. Turn it off to compare, or to get past a fault.")]
+MaxDrop = Annotated[float, Option(help="The mAP points that INT8 may lose.")]
+
+
+def parse_size(text: str | None) -> int | tuple[int, int] | None:
+    """ "640" is a longest side, and "384x640" one canvas."""
+    if text is None:
+        return None
+    found = re.fullmatch(r"\s*(\d+)(?:\s*[xX\u00d7,* ]\s*(\d+))?\s*", text)
+    if not found:
+        raise DeployError(f"Got the size {text!r}; expected a number such as 640, or HEIGHTxWIDTH such as 384x640.")
+    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def parse_canvas(text: str) -> tuple[int, int]:
+    size = parse_size(text) or 0
+    return (size, size) if isinstance(size, int) else size
+
+
+def parse_list(text: str) -> list[str]:
+    return [item.strip() for item in re.split("[,;]", text) if item.strip()]
+
+
+def word(text: str | None) -> str | None:
+    """A choice, in any letter case and with either kind of dash."""
+    return text and text.strip().lower().replace("_", "-")

@@ -1,0 +1,174 @@
+"""export, optimize, build-engine and quantize."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from mqa_deploy.cli.arguments import Code, HeadName, MaxDrop, Optimize, Output, parse_canvas, parse_size, word
+from mqa_deploy.cli.output import progress, say, table
+from mqa_deploy.errors import DeployError
+
+if TYPE_CHECKING:
+    from mqa_deploy.engine.report import Built
+
+
+def export(
+    checkpoint: Annotated[Path, Argument(help="A YOLO26 detection checkpoint (.pt).")],
+    output: Output = None,
+    code: Code = None,
+    head: HeadName = None,
+    imgsz: Annotated[str | None, Option(metavar="N|HxW", help="Longest side, or one fixed canvas.")] = None,
+    batch: Annotated[int, Option(help="The largest batch to serve.")] = 1,
+    layout: Annotated[str, Option(metavar="native|ultralytics", help="Whose input and output to use.")] = "native",
+    optimize: Optimize = True,
+) -> None:
+    """Checkpoint -> ONNX, compared with PyTorch before it is written."""
+    options: dict[str, Any] = {"head": word(head), "imgsz": parse_size(imgsz), "batch": batch, "layout": word(layout)}
+    with progress() as step:
+        step("Loading PyTorch")
+        from mqa_deploy.export import export
+
+        done = export(checkpoint, output, code=code or (), optimize=optimize, progress=step, **options)
+    manifest = done.manifest
+    canvas = "one canvas," if manifest.fixed_canvas else f"{len(manifest.canvases())} canvases up to"
+    say(
+        f"Wrote {done.path}: {manifest.head} head, {len(manifest.names)} classes, {canvas} {manifest.imgsz[0]}x{manifest.imgsz[1]}."
+    )
+    say(f"It matches PyTorch to {done.error:.1e} (relative) at {len(done.checked_shapes)} input shape(s).")
+    for note in done.notes:
+        say(note)
+
+
+def optimize(
+    model: Annotated[Path, Argument(help="Any ONNX file.")],
+    output: Output = None,
+    target: Annotated[str, Option(metavar="tensorrt|cpu|onnxruntime", help="What will run it.")] = "tensorrt",
+) -> None:
+    """ONNX -> ONNX with the same inputs, outputs and metadata, folded for one target."""
+    from mqa_deploy.graph_opt.pipeline import optimize_file
+
+    with progress() as step:
+        step("Optimising and checking the graph")
+        path, done = optimize_file(model, output, word(target))  # type: ignore[arg-type]
+    rows = [
+        (
+            report.name,
+            len(report.fired),
+            len(report.declined),
+            "; ".join(dict.fromkeys(why for _, why in report.declined)),
+        )
+        for report in done.reports
+    ]
+    table(("Pass", "Applied", "Declined", "Because"), rows)
+    say(
+        f"Wrote {path}. It matches {model.name} to {done.error:.1e} (relative) at {len(done.checked_shapes)} input shape(s)."
+    )
+
+
+def build_engine(
+    model: Annotated[Path | None, Argument(help="An .onnx or a checkpoint. Default: the only .onnx here.")] = None,
+    output: Output = None,
+    target: Annotated[str, Option(metavar="tensorrt|cpu", help="cpu builds with OpenVINO.")] = "tensorrt",
+    fp16: Annotated[bool, Option("--fp16", help="TensorRT only. What would overflow stays in fp32.")] = False,
+    fp32: Annotated[bool, Option("--fp32", help="TensorRT's default. For cpu, turns bf16 off.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Calibrate on --data, and fail if accuracy is lost.")] = False,
+    data: Annotated[Path | None, Option(help="A data YAML (its train split) or a folder of pictures.")] = None,
+    max_drop: MaxDrop = 1.0,
+    sm: Annotated[int | None, Option(help="Build with no GPU, for this compute capability (TensorRT-RTX).")] = None,
+    profile: Annotated[list[str] | None, Option(metavar="HxW", help="A canvas to tune for. Repeatable.")] = None,
+    workspace: Annotated[int | None, Option(min=1, metavar="MIB", help="TensorRT's scratch memory limit.")] = None,
+    timing_cache: Annotated[Path | None, Option(help="Read and update this file, for quicker rebuilds.")] = None,
+    dla: Annotated[int | None, Option(metavar="CORE", help="Run on a Jetson's DLA where possible.")] = None,
+    save_onnx: Annotated[Path | None, Option(help="Also write the exact graph given to the builder.")] = None,
+    code: Code = None,
+    optimize: Optimize = True,
+) -> None:
+    """ONNX -> a TensorRT or cpu engine, compared with the ONNX where it can run."""
+    if fp32 and (fp16 or int8):
+        raise DeployError("Got --fp32 with a lower precision; expected one of --fp32, --fp16 and --int8.")
+    from mqa_deploy import build
+
+    options = build.TensorRTOptions(sm, tuple(map(parse_canvas, profile or ())), workspace, timing_cache, dla)
+    with progress() as step:
+        built = build.build_engine(
+            model,
+            output,
+            target=word(target) or "",
+            precision="int8" if int8 else "fp16" if fp16 else "fp32" if fp32 else None,
+            data=data,
+            max_drop=max_drop,
+            tensorrt=options,
+            code=code or (),
+            optimize=optimize,
+            save_onnx=save_onnx,
+            progress=step,
+        )
+    _report(built)
+
+
+def quantize(
+    model: Annotated[Path, Argument(help="An .onnx or a checkpoint.")],
+    data: Annotated[Path, Option(help="A data YAML (its train split) or a folder of pictures.")],
+    output: Output = None,
+    max_drop: MaxDrop = 1.0,
+    code: Code = None,
+) -> None:
+    """Make TensorRT's INT8 graph on a PC, for build-engine to build on the device."""
+    from mqa_deploy import build
+
+    with progress() as step:
+        built = build.quantize(model, data, output, max_drop=max_drop, code=code or (), progress=step)
+    say(f"Wrote {built.path}. On the device, run: mqa-deploy build-engine {built.path.name}")
+    _report_int8(built.manifest.build["int8"])
+
+
+def _report(built: "Built") -> None:
+    build, precision = built.manifest.build, built.manifest.precision
+    say(f"Wrote {built.path}: {precision}, built with {build['library']}.")
+    if build.get("float_type") == "bf16":
+        say("This CPU has bf16, so float layers compute in it, with the decode in fp32. --fp32 turns that off.")
+    if "precision_share" in build:
+        say(f"Its kernels do {build['precision_share']:.0%} of the convolution arithmetic in {precision}.")
+    if built.kernels:
+        rows = [
+            (
+                ("up to " if low[1:] != high[1:] else "") + f"{high[1]}x{high[2]}",
+                len(kernels),
+                f"{sum(kernel.is_attention for kernel in kernels)} of {len(build.get('attention', ()))}",
+                f"{sum(kernel.bytes_moved for kernel in kernels) / 1e6:.1f}" if low == high else "",
+            )
+            for (low, _, high), kernels in zip(build["profiles"], built.kernels, strict=False)
+        ]
+        table(("Profile", "Kernels", "Fused attention", "MB read and written"), rows)
+    if build.get("fp32_nodes"):
+        say(f"{len(build['fp32_nodes'])} node(s) stay in fp32, starting with {build['fp32_nodes'][0]}.")
+    if "int8" in build:
+        _report_int8(build["int8"])
+    if built.error is not None:
+        subject = "The engine was run and" if built.was_run else "Its graph, rounded to FP16 at every node,"
+        say(f"{subject} matches the ONNX to {built.error:.2%} of the outputs' spread.")
+    if not built.was_run:
+        say("The engine was built and NOT run: there is no GPU for it here. Check it there with mqa-deploy verify.")
+    if built.latency_ms:
+        say(
+            "A 1280x720 frame takes "
+            + ", ".join(f"{ms:.1f} ms in {name}" for name, ms in built.latency_ms.items())
+            + "."
+        )
+    for note in built.notes:
+        say(note)
+
+
+def _report_int8(record: dict[str, Any]) -> None:
+    say(
+        f"{record['share']:.0%} of the convolution arithmetic is quantised, calibrated on {record['calibration_pictures']} pictures."
+    )
+    rows = [("mAP lost, estimated from agreement with FP32", f"{record['estimated_drop']:.2f}")]
+    if record["labelled_drop"] is not None:
+        rows.append(("mAP lost on the labels", f"{record['labelled_drop']:.2f} +- {record['labelled_error']:.2f}"))
+    rows += [("Mean score drift", f"{record['drift']:.3f}"), ("Recall of FP32 at conf 0.25", f"{record['recall']:.1%}")]
+    table((f"On {record['pictures']} held-out pictures", ""), rows)
+
+
+COMMANDS = (export, optimize, build_engine, quantize)

@@ -1,0 +1,215 @@
+"""val, verify, bench, profile, inspect and doctor."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from mqa_deploy.cli.arguments import Code, Device, HeadName, JsonFile, Threads, parse_canvas, parse_size, word
+from mqa_deploy.cli.output import progress, say, table, write_json
+from mqa_deploy.files import check_output
+
+Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
+Data = Annotated[Path, Option(help="A data YAML, a folder or list of pictures, or a COCO JSON.")]
+Picture = Annotated[Path | None, Option("--image", help="The frame to time. Default: a generated one of --size.")]
+FrameSize = Annotated[str, Option("--size", metavar="HxW", help="The generated frame's size.")]
+
+
+def val(
+    model: Model,
+    data: Data,
+    split: Annotated[str, Option(help="Which split of a data YAML.")] = "val",
+    annotations: Annotated[Path | None, Option(help="A COCO JSON to use in place of YOLO labels.")] = None,
+    canvas: Annotated[str | None, Option(metavar="HxW", help="Pad every picture to this, e.g. 640x640.")] = None,
+    json_file: JsonFile = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="The PR plot. Default: beside --json, as .png.")] = None,
+    code: Code = None,
+    head: HeadName = None,
+    imgsz: Annotated[str | None, Option(metavar="N", help="For a checkpoint: the longest side.")] = None,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """COCO mAP, overall, by object size and by class."""
+    from mqa_deploy.loading import as_backend
+    from mqa_deploy.measure.accuracy import validate
+    from mqa_deploy.measure.dataset import load_dataset
+    from mqa_deploy.measure.plots import check_plot_name, plot_precision_recall
+    from mqa_deploy.runtime import Detector
+    from mqa_deploy.runtime.backends import Placing
+
+    plot = plot or (json_file and json_file.with_name(f"{json_file.stem}-pr.png"))
+    if plot:
+        check_plot_name(plot)
+    with progress() as step:
+        backend = as_backend(model, Placing(word(device), threads), code or (), word(head), parse_size(imgsz))  # type: ignore[arg-type]
+        with Detector(backend, canvas=parse_canvas(canvas) if canvas else None) as detector:
+            dataset = load_dataset(data, split, annotations, detector.names)
+            for output in filter(None, (json_file, plot)):
+                _check_report(output, model, data, *filter(None, [annotations]), *dataset.images * output.exists())
+            accuracy = validate(detector, dataset, step)
+    rows = [(row["name"], row["objects"], _points(row["map"]), _points(row["map50"])) for row in accuracy.by_class]
+    table(("Class", "Objects", "mAP50-95", "mAP50"), [row for row in rows if row[1]])
+    sizes = ", ".join(f"{size} {_points(value)}" for size, value in accuracy.by_size.items())
+    say(f"mAP50-95 {_points(accuracy.map)}, mAP50 {_points(accuracy.map50)} ({sizes})")
+    say(f"{accuracy.images} pictures, {detector.manifest.head} head, {detector.description}.")
+    if json_file:
+        write_json(json_file, {**accuracy.to_dict(), "model": model, "runs_on": detector.description, "canvas": canvas})
+    if plot:
+        plot_precision_recall(accuracy, plot)
+
+
+def verify(
+    models: Annotated[list[Path], Argument(help="The reference, then each artefact to compare with it.")],
+    data: Data,
+    code: Code = None,
+    conf: float = 0.25,
+    save: Annotated[Path, Option(metavar="FOLDER", help="Where to draw disagreements.")] = Path("verify-output"),
+) -> None:
+    """Compare artefacts detection by detection. Exits with 1 if any disagrees with the first."""
+    from mqa_deploy.verify import verify
+
+    with progress() as step:
+        comparisons = verify(models, data, code=code or (), conf=conf, save=save, progress=step)
+    rows = [
+        (
+            one.model,
+            one.precision,
+            f"{one.agreement.recall:.2%} of {one.agreement.expected}",
+            f"{one.agreement.extra_share:.2%}",
+            f"{one.agreement.drift(conf)[0]:.4f}",
+            "FAIL" if one.failures else "pass",
+        )
+        for one in comparisons
+    ]
+    table((f"Against {models[0].name}", "Tolerance", "Found", "Extra", "Score drift", ""), rows)
+    for one in (one for one in comparisons if one.failures):
+        say(f"{one.model}: {'; '.join(one.failures)}.\n  First diverging layer: {one.first_layer}")
+        if one.drawings:
+            say(f"  Worst pictures (green: only the reference; red: only this model): {one.drawings[0].parent}")
+    if any(one.failures for one in comparisons):
+        raise Exit(1)
+
+
+def bench(
+    models: Annotated[list[Path], Argument(help=".onnx files and engines.")],
+    image: Picture = None,
+    size: FrameSize = "720x1280",
+    frames: int = 200,
+    json_file: JsonFile = None,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Latency from frame to boxes, throughput, peak memory and start-up."""
+    from mqa_deploy.measure.bench import bench
+    from mqa_deploy.runtime.backends import Placing
+
+    _check_report(json_file, *models, *filter(None, [image]))
+    with progress() as step:
+        results = bench(models, _frame(image, size), Placing(word(device), threads), frames, step)
+    stages = [
+        (one.model, stage, *(f"{ms:.2f}" for ms in ranks.values()))
+        for one in results
+        for stage, ranks in one.latency_ms.items()
+    ]
+    table(("Model", "Stage", "p50 ms", "p95 ms", "p99 ms"), stages)
+    rows = [
+        (
+            one.model,
+            one.runs_on,
+            f"{one.frames_per_second:.0f}",
+            f"{one.start_seconds:.2f}",
+            round(one.peak_mib or 0) or "",
+        )
+        for one in results
+    ]
+    table(("Model", "Runs on", "Streamed frames/s", "Start to first result, s", "Peak MiB"), rows)
+    if json_file:
+        write_json(json_file, [asdict(one) for one in results])
+
+
+def profile(
+    model: Annotated[Path, Argument(help="An .onnx or an engine.")],
+    image: Picture = None,
+    size: FrameSize = "720x1280",
+    top: Annotated[int, Option(min=1, help="How many of the slowest layers to list.")] = 15,
+    json_file: JsonFile = None,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Time by layer, by kind and by block, as the backend measures it."""
+    from mqa_deploy.measure.profile import profile
+    from mqa_deploy.runtime.backends import Placing, open_backend
+
+    _check_report(json_file, model, *filter(None, [image]))
+    found = profile(open_backend(model, Placing(word(device), threads)), _frame(image, size))
+    total = sum(found.blocks.values())
+    table(("Layer", "Kind", "ms"), [(name, kind, f"{ms:.3f}") for name, kind, ms in found.layers[:top]])
+    for title, times in (("Kind", found.kinds), ("Block", found.blocks)):
+        table((title, "ms", "Share"), [(name, f"{ms:.3f}", f"{ms / total:.1%}") for name, ms in times.items() if ms])
+    say(f"{total:.2f} ms in all at {found.canvas[0]}x{found.canvas[1]}, with {found.runs_on}.")
+    if json_file:
+        write_json(json_file, {**vars(found), "layers": [layer._asdict() for layer in found.layers]})
+
+
+def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None:
+    """What a file holds, and which attention blocks were found and folded."""
+    from mqa_deploy.inspection import inspect
+
+    _check_report(json_file, model)
+    facts = inspect(model, code or ())
+    blocks = facts["attention"]
+    table((model.name, ""), [(key, _brief(value)) for key, value in facts.items() if key != "attention" and value])
+    if blocks:
+        table(("Attention in", *map(str.capitalize, list(blocks[0])[1:])), [list(block.values()) for block in blocks])
+    else:
+        say("Found no attention blocks.")
+    if json_file:
+        write_json(json_file, facts)
+
+
+def doctor() -> None:
+    """Which backends work here, and the command that fixes each one that does not."""
+    from mqa_deploy.doctor import examine
+
+    findings = examine()
+    table(("", "Works", "Detail"), [(one.ability, "yes" if one.works else "no", one.detail) for one in findings])
+    for one in (one for one in findings if not one.works):
+        say(f"{one.ability}: {one.fix}")
+
+
+def _check_report(path: Path | None, *inputs: Path) -> None:
+    """A model's sidecar is an input too, and has the natural name for a report on it."""
+    from mqa_deploy.runtime.artefacts import KIND_OF_SUFFIX, sidecar_of
+
+    if path:
+        check_output(
+            path, *inputs, *(sidecar_of(one) for one in inputs if KIND_OF_SUFFIX.get(one.suffix) == "tensorrt")
+        )
+
+
+def _frame(image: Path | None, size: str) -> Any:
+    from mqa_deploy.measure.probes import probe_images
+    from mqa_deploy.runtime.images import check_size, load_image
+
+    if image:
+        return load_image(image)
+    check_size(*parse_canvas(size), "--size")
+    return probe_images((1, *parse_canvas(size), 3))[0]
+
+
+def _points(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{100 * fraction:.2f}"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return "\n".join(
+            f"{key}: {_brief(item)}".replace("\n", ", ") for key, item in value.items() if item is not None
+        )
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value[:30])) + (f", ... ({len(value)} in all)" if len(value) > 30 else "")
+    return f"{value:.3g}" if isinstance(value, float) else str(value)[:300]
+
+
+COMMANDS = (val, verify, bench, profile, inspect, doctor)

@@ -1,0 +1,74 @@
+"""Results go to standard output; progress and problems to standard error. Users' text is never read as markup."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mqa_deploy.files import write_files
+from mqa_deploy.progress import Progress
+
+LOG_EVERY_SECONDS = 5
+
+
+def printable(text: object) -> str:
+    """Without control characters, with which a class name or a file name could drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", str(text))
+
+
+def say(text: object = "", end: str = "\n") -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+
+
+def complain(text: str, label: str = "Error") -> None:
+    print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    grid = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(grid)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_files(
+        {path: json.dumps(content, indent=1, ensure_ascii=False, default=str).encode(errors="backslashreplace")}
+    )
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A spinner on a terminal. In a log, each new step, and a long one again every few seconds."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress as Display
+        from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        with Display(
+            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+        ) as shown:
+            task = shown.add_task("Starting")
+            yield lambda step: shown.update(task, description=printable(step))
+        return
+    last_kind, last_time = "", 0.0
+
+    def log(step: str) -> None:
+        nonlocal last_kind, last_time
+        kind = re.sub(r"\d+|:.*", "", step)
+        if kind != last_kind or time.monotonic() - last_time > LOG_EVERY_SECONDS:
+            last_kind, last_time = kind, time.monotonic()
+            print(printable(step), file=sys.stderr, flush=True)
+
+    yield log

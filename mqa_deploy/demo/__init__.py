@@ -1,0 +1,5 @@
+"""The whole chain on a tiny detector of generated shapes: `python -m mqa_deploy.demo`."""
+
+from pathlib import Path
+
+CHECKPOINT = Path(__file__).with_name("shapes.pt")

@@ -1,0 +1,64 @@
+"""A checkpoint behind the runtime's interface, so that it can be validated and compared like any artefact."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from threading import Lock
+
+import numpy as np
+import torch
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.export.checkpoint import Checkpoint
+from mqa_deploy.export.exporter import describe
+from mqa_deploy.export.network import Network
+from mqa_deploy.export.trace import trace
+from mqa_deploy.graph_opt.simplify import simplify
+from mqa_deploy.runtime.backends.base import Backend, Outputs, Placing, Runner
+from mqa_deploy.runtime.backends.onnxruntime import run_exposed
+from mqa_deploy.runtime.decode import Candidates
+from mqa_deploy.runtime.manifest import INPUT, Canvas, Head, Manifest
+
+
+class TorchRunner(Runner):
+    """Boxes are decoded by the model's own code, so that a comparison also tests ours."""
+
+    def __init__(self, manifest: Manifest, network: Network, lock: Lock, shape: tuple[int, ...]) -> None:
+        super().__init__(manifest)
+        self.images, self._network, self._lock = np.empty(shape, np.uint8), network, lock
+
+    def infer(self) -> Outputs:
+        with self._lock:  # the head caches its anchors
+            distances, self._logits, self._decoded = self._network.reference(self.images)
+        return distances, self._logits
+
+    def candidates(self, index: int) -> Candidates:
+        rows = self._logits[index].max(axis=1) > self.logit_floor
+        return Candidates(*(column[rows] for column in self._decoded[index]))
+
+
+class TorchBackend(Backend):
+    def __init__(
+        self, checkpoint: Checkpoint, placing: Placing, head: Head | None = None, imgsz: int | Canvas | None = None
+    ) -> None:
+        if placing.gpu is not None:
+            raise DeployError(
+                f"A checkpoint is run on the CPU only, as the reference. Leave out --device {placing.device}."
+            )
+        if placing.threads:
+            torch.set_num_threads(placing.threads)
+        self.manifest, _ = describe(checkpoint, head, imgsz)
+        self.network, self._lock = Network(checkpoint, self.manifest.head), Lock()
+        self.description = f"PyTorch {torch.__version__} on cpu, fp32"
+
+    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
+        return nullcontext(
+            TorchRunner(self.manifest, self.network, self._lock, self.manifest.input_shape(canvas, batch))
+        )
+
+    def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """From a trace at this very shape, which names its tensors as an export does."""
+        exact = replace(self.manifest, imgsz=images.shape[1:3], fixed_canvas=True)
+        return run_exposed(simplify(trace(self.network, exact, exact.imgsz).model), {INPUT: images})
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,180 @@
+"""The export, step by step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx
+import torch
+import ultralytics
+
+from mqa_deploy import __version__
+from mqa_deploy.errors import DeployError
+from mqa_deploy.export.check import InputShape, Mismatch, Reference, shapes_to_check
+from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
+from mqa_deploy.export.network import Network
+from mqa_deploy.export.trace import trace
+from mqa_deploy.files import PathLike, check_output, sha256
+from mqa_deploy.graph_opt import rewrite
+from mqa_deploy.graph_opt.editor import PassReport
+from mqa_deploy.graph_opt.simplify import simplify
+from mqa_deploy.graph_opt.targets import NORMALISE, PORTABLE
+from mqa_deploy.graph_opt.to_ultralytics import to_ultralytics
+from mqa_deploy.measure.probes import probe_images
+from mqa_deploy.measure.tensors import FP32_TOLERANCE, first_divergence
+from mqa_deploy.onnx_files import save_onnx, write_manifest
+from mqa_deploy.progress import Progress, silent
+from mqa_deploy.runtime.artefacts import check_suffix
+from mqa_deploy.runtime.backends.onnxruntime import run_exposed
+from mqa_deploy.runtime.manifest import INPUT, MAX_BATCH, MAX_SIDE, Canvas, Head, Manifest, canvas_text
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: onnx.ModelProto
+    manifest: Manifest
+    error: float
+    """The largest relative difference from PyTorch."""
+    checked_shapes: list[InputShape]
+    reports: list[PassReport]
+    notes: list[str]
+    path: Path | None = None
+
+
+def export(
+    checkpoint: PathLike,
+    output: PathLike | None = None,
+    *,
+    code: Sequence[PathLike] = (),
+    head: Head | None = None,
+    imgsz: int | Canvas | None = None,
+    batch: int = 1,
+    layout: str = "native",
+    optimize: bool = True,
+    progress: Progress = silent,
+) -> Exported:
+    """Write `output`, by default beside the checkpoint. `imgsz` is a longest side, or one (height, width) canvas."""
+    path = Path(output).expanduser() if output else Path(checkpoint).expanduser().with_suffix(".onnx")
+    check_output(path, Path(checkpoint), *map(Path, code))
+    check_suffix(path, "onnx")
+    if layout not in ("native", "ultralytics"):
+        raise DeployError(f"Got the layout {layout!r}; expected 'native' or 'ultralytics'.")
+    progress("Loading the checkpoint")
+    exported = to_onnx(load_checkpoint(checkpoint, code), head, imgsz, batch, optimize, progress)
+    if layout == "ultralytics":
+        exported = replace(exported, model=to_ultralytics(exported.model, exported.manifest))
+    save_onnx(exported.model, path)
+    return replace(exported, path=path)
+
+
+def describe(
+    checkpoint: Checkpoint, head: Head | None = None, imgsz: int | Canvas | None = None, batch: int = 1
+) -> tuple[Manifest, list[str]]:
+    """The manifest that an export of the checkpoint gets, and what the user should know of it."""
+    notes = list(checkpoint.notes)
+    if head is None and checkpoint.heads[0] != "nms":
+        notes.append("The checkpoint was fused with only its nms-free head left, so that head is used.")
+    asked = checkpoint.imgsz if imgsz is None else (imgsz, imgsz) if isinstance(imgsz, int) else imgsz
+    if not all(0 < side <= MAX_SIDE for side in asked):
+        raise DeployError(f"Got the size {canvas_text(asked)}; expected sides from 1 to {MAX_SIDE}.")
+    if not 0 < batch <= MAX_BATCH:
+        raise DeployError(f"Got --batch {batch}; expected 1 to {MAX_BATCH}.")
+    if checkpoint.channels not in (1, 3):
+        raise DeployError(f"The model takes {checkpoint.channels} input channels; expected 3 (colour) or 1 (grey).")
+    manifest = Manifest(
+        names=checkpoint.names,
+        strides=tuple(int(stride) for stride in checkpoint.detect.stride),
+        imgsz=asked,
+        fixed_canvas=isinstance(imgsz, tuple | list),
+        head=head or checkpoint.heads[0],
+        channels=checkpoint.channels,
+        max_batch=batch,
+        source={
+            "checkpoint": checkpoint.path.name,
+            "sha256": sha256(checkpoint.path.read_bytes()),
+            "classes_from_code": checkpoint.classes_from_code,
+            "mqa-deploy": __version__,
+            "torch": str(torch.__version__),
+            "ultralytics": ultralytics.__version__,
+            "onnxsim": version("onnxsim"),
+        },
+    )
+    size = (asked[0] + -asked[0] % manifest.step, asked[1] + -asked[1] % manifest.step)
+    if size != tuple(asked):
+        notes.append(f"{canvas_text(asked)} was rounded up to {canvas_text(size)}, a multiple of the stride.")
+    return replace(manifest, imgsz=size), notes
+
+
+def to_onnx(
+    checkpoint: Checkpoint,
+    head: Head | None = None,
+    imgsz: int | Canvas | None = None,
+    batch: int = 1,
+    optimize: bool = True,
+    progress: Progress = silent,
+) -> Exported:
+    if head not in (None, "nms", "nms-free"):
+        raise DeployError(f"Got the head {head!r}; expected 'nms' or 'nms-free'.")
+    manifest, notes = describe(checkpoint, head, imgsz, batch)
+    network = Network(checkpoint, manifest.head)
+    reference, failures = Reference(network, manifest), []
+    for canvas in _canvases_to_trace(network, manifest):
+        progress("Tracing the model")
+        traced = trace(network, manifest, canvas)
+        # Code that branches on a size can be wrong at any single canvas, so then none is left out.
+        shapes = shapes_to_check(manifest, every_canvas=traced.froze_values)
+        progress("Simplifying and folding the graph")
+        model, reports = rewrite(simplify(traced.model), PORTABLE if optimize else NORMALISE)
+        progress(f"Comparing with PyTorch at {len(shapes)} shapes")
+        mismatch = reference.compare(model, shapes)
+        if mismatch is None:
+            write_manifest(model, manifest)
+            return Exported(model, manifest, reference.worst_error, shapes, reports, notes)
+        if reference.compare(traced.model, [mismatch.shape]) is None:
+            raise _blame_optimiser(traced.model, model, mismatch)
+        failures.append((canvas, mismatch))
+    raise _blame_code(reference, manifest, *failures[-1])
+
+
+def _canvases_to_trace(network: Network, manifest: Manifest) -> list[Canvas]:
+    """First one whose maps no usual window divides, so that an `if` around the padding is traced with it."""
+    if manifest.fixed_canvas:
+        return [manifest.imgsz]
+    awkward = (19 * manifest.step, 17 * manifest.step)
+    try:
+        network.reference(probe_images(manifest.input_shape(awkward)))
+    except Exception:  # code written for some sizes only; the check says what that means for the user
+        return [manifest.imgsz]
+    return [awkward, manifest.imgsz]
+
+
+def _blame_optimiser(traced: onnx.ModelProto, optimised: onnx.ModelProto, mismatch: Mismatch) -> DeployError:
+    symptom, feed = mismatch.symptom, {INPUT: probe_images(mismatch.shape)}
+    if "differ" in symptom:
+        where = first_divergence(run_exposed(traced, feed), run_exposed(optimised, feed), FP32_TOLERANCE)
+        symptom += f", first at {where}"
+    return DeployError(
+        f"The trace matches PyTorch but its optimised form does not: {symptom}. Nothing was written. "
+        "Export with --no-optimize, and please report the model."
+    )
+
+
+def _blame_code(reference: Reference, manifest: Manifest, traced_at: Canvas, mismatch: Mismatch) -> DeployError:
+    batch, canvas = mismatch.shape[0], mismatch.shape[1:3]
+    layer = reference.first_diverging_layer(traced_at, mismatch.shape)
+    finding = f"at {canvas_text(canvas)} and batch {batch}, {mismatch.symptom}" + (
+        f", first at {layer}" if layer else ""
+    )
+    if (batch, canvas) == (min(manifest.max_batch, 2), traced_at):
+        advice = "Tracing misses something that the code does there, such as randomness or a branch on its input."
+    elif batch > 1 or (canvas == traced_at and manifest.max_batch > 1):
+        advice = (
+            "The code fixes the batch size when traced, as int(...) on a size does. Use --batch 1, or drop the int()."
+        )
+    else:
+        advice = (
+            "This code cannot be exported for varying shapes: it branches on a size, or turns one into a Python int. "
+            f"Fix one canvas with --imgsz HxW, such as --imgsz {canvas_text(manifest.imgsz)}."
+        )
+    return DeployError(f"The export does not match PyTorch: {finding}. Nothing was written. {advice}")

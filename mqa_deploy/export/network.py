@@ -1,0 +1,86 @@
+"""The trained model behind the interface that we export: uint8 BGR pictures in, raw head outputs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.export.checkpoint import Checkpoint
+from mqa_deploy.runtime.decode import Candidates
+from mqa_deploy.runtime.manifest import Head
+
+
+class Network(nn.Module):
+    """[B, H, W, C] uint8 -> box distances [B, anchors, 4] and class logits [B, anchors, classes]."""
+
+    def __init__(self, checkpoint: Checkpoint, head: Head) -> None:
+        super().__init__()
+        if head not in checkpoint.heads:
+            raise DeployError(
+                f"{checkpoint.path.name} has no {head} head, only {' and '.join(checkpoint.heads)}: fuse() deletes the "
+                f"head that was not selected. Use --head {checkpoint.heads[0]}, or export the unfused checkpoint."
+            )
+        self.yolo, self.head, self.channels = checkpoint.model, head, checkpoint.channels
+        self.eval()
+
+    @property
+    def detect(self) -> Any:
+        return self.yolo.model[-1]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self._raw(self._run(images)[1])
+
+    @torch.no_grad()
+    def reference(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Candidates]]:
+        """The raw outputs, and every anchor as the model's own code decodes it."""
+        decoded, predictions = self._run(torch.from_numpy(images))
+        if self.head == "nms":
+            decoded = decoded.transpose(1, 2)
+            if not self.detect.xyxy:
+                centres, half = decoded[..., :2], decoded[..., 2:4] / 2
+                decoded = torch.cat([centres - half, centres + half, decoded[..., 4:]], dim=-1)
+        distances, logits = (tensor.contiguous().numpy() for tensor in self._raw(predictions))
+        return distances, logits, [Candidates(rows[:, :4], rows[:, 4:]) for rows in decoded.numpy()]
+
+    @contextmanager
+    def tapped(self) -> Iterator[dict[str, Tensor]]:
+        """Collects each layer's output, by a name such as "model.11 (MobileMQA)"."""
+        taps: dict[str, Tensor] = {}
+
+        def hook_for(name: str) -> Any:
+            return lambda _layer, _inputs, output: taps.update(
+                {name: output.clone()} if torch.is_tensor(output) else {}
+            )
+
+        layers = enumerate(self.yolo.model)
+        hooks = [layer.register_forward_hook(hook_for(f"model.{i} ({type(layer).__name__})")) for i, layer in layers]
+        try:
+            yield taps
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _run(self, images: Tensor) -> tuple[Tensor, Any]:
+        maps = images.float().permute(0, 3, 1, 2)
+        if self.channels == 3:
+            maps = maps.index_select(1, torch.tensor([2, 1, 0]))
+        self.detect.end2end = self.head == "nms-free"
+        self.detect.postprocess = lambda every_anchor: every_anchor  # top-k is the runtime's job
+        try:
+            return self.yolo((maps / 255).contiguous())
+        finally:
+            del self.detect.postprocess
+
+    def _raw(self, predictions: Any) -> tuple[Tensor, Tensor]:
+        if isinstance(predictions, dict):
+            predictions = predictions.get("one2one" if self.head == "nms-free" else "one2many", predictions)
+        if not isinstance(predictions, dict) or not {"boxes", "scores"} <= set(predictions):
+            raise DeployError(
+                f"The head, {type(self.detect).__name__}, does not return YOLO26's raw 'boxes' and 'scores'. "
+                "Only heads that keep Detect's outputs can be exported."
+            )
+        return self.detect.dfl(predictions["boxes"]).transpose(1, 2), predictions["scores"].transpose(1, 2)

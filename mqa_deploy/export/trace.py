@@ -1,0 +1,91 @@
+"""Tracing the network into an ONNX graph."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.export.network import Network
+from mqa_deploy.measure.probes import probe_images
+from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest
+
+# 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
+OPSETS = (17, 18, 20)
+# Ultralytics' decode caches its anchors by shape, but none of that reaches our outputs.
+DECODE_FILES = ("head.py", "tal.py", "network.py")
+
+
+class Trace(NamedTuple):
+    model: onnx.ModelProto
+    froze_values: bool
+    """Whether the code turned a size into a Python value, which a trace records as a constant."""
+
+
+class WithTaps(nn.Module):
+    """Returns every layer's output after the network's own."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+        self.eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        with self.network.tapped() as taps:
+            return (*self.network(images), *taps.values())
+
+
+def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
+    images = torch.from_numpy(probe_images(manifest.input_shape(canvas, min(manifest.max_batch, 2))))
+    batch = "batch" if manifest.max_batch > 1 else 1
+    height, width = manifest.imgsz if manifest.fixed_canvas else ("height", "width")
+    anchors = sum(height // s * (width // s) for s in manifest.strides) if manifest.fixed_canvas else "anchors"  # type: ignore[operator]
+    shapes: dict[str, list[Any]] = {
+        INPUT: [batch, height, width, manifest.channels],
+        BOXES: [batch, anchors, 4],
+        LOGITS: [batch, anchors, len(manifest.names)],
+    }
+    varying = {name: {i: dim for i, dim in enumerate(shape) if isinstance(dim, str)} for name, shape in shapes.items()}
+    for opset in OPSETS:
+        buffer = io.BytesIO()
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.onnx.export(
+                    network,
+                    (images,),
+                    buffer,  # type: ignore[arg-type]
+                    dynamo=False,
+                    opset_version=opset,
+                    input_names=[INPUT],
+                    output_names=[BOXES, LOGITS],
+                    dynamic_axes=varying,
+                )
+            break
+        except DeployError:
+            raise
+        except Exception as error:  # the user's code can raise anything
+            if opset == OPSETS[-1] or not isinstance(error, torch.onnx.errors.UnsupportedOperatorError):
+                raise DeployError(
+                    f"PyTorch could not trace the model. {type(error).__name__}: {brief(error)}"
+                ) from error
+    model = onnx.load_from_string(buffer.getvalue())
+    for output in model.graph.output[:2]:
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shapes[output.name]))
+    _strip_sources(model.graph)
+    frozen = [w for w in caught if w.category is torch.jit.TracerWarning and Path(w.filename).name not in DECODE_FILES]
+    return Trace(model, bool(frozen))
+
+
+def _strip_sources(graph: onnx.GraphProto) -> None:
+    """Exporters note each node's source file and call stack, which would leak local paths."""
+    for node in graph.node:
+        node.doc_string = ""
+        del node.metadata_props[:]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _strip_sources(attribute.g)

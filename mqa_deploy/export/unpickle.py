@@ -1,0 +1,165 @@
+"""Loading a pickled model without running the pickle.
+
+PyTorch's restricted loader first reads the file with an inert Record in place of every class and function. The model
+is then rebuilt from the records: layers get their saved attributes, and no constructor runs.
+"""
+
+import enum
+import pickle
+import types
+from collections import OrderedDict
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.export.user_code import Resolver
+
+# Records of these would be harmless too, but no checkpoint has a reason to name them, so the user should know.
+ALARMING_MODULES = ("importlib", "nt", "os", "pip", "posix", "pty", "runpy", "shutil", "socket", "subprocess", "sys")
+ALARMING_BUILTINS = ("__import__", "compile", "eval", "exec", "open")
+NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace", "ultralytics.utils.IterableSimpleNamespace")
+
+
+class Record:
+    """An object as the pickle describes it. Each class or function that the pickle names is a subclass."""
+
+    path: ClassVar[str]
+    args: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *args: Any) -> "Record":
+        record = super().__new__(cls)
+        record.args = args
+        return record
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class MissingCode(Exception):
+    """The model used something that could not be resolved."""
+
+
+class Missing(nn.Module):
+    """Stands for something unresolved. Harmless unless the model uses it, as it never does a loss."""
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingCode
+
+    forward = __bool__ = __getitem__ = __iter__ = __float__ = __index__ = refuse
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self.refuse()
+
+    __hash__ = nn.Module.__hash__
+
+
+def read_records(path: Path) -> Any:
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        for name in names:
+            module, _, function = name.rpartition(".")
+            if module.partition(".")[0] in ALARMING_MODULES or (module == "builtins" and function in ALARMING_BUILTINS):
+                raise DeployError(f"{path} asks to run {name}, which no model needs. It was not run. Do not trust it.")
+        stand_ins = [(type("Record", (Record,), {"path": name}), name) for name in names]
+        with torch.serialization.safe_globals(list(stand_ins)):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, KeyError, IndexError, OSError) as error:
+        cause = brief(error.__context__ or error)
+        raise DeployError(
+            f"{path} is truncated, damaged or not a PyTorch checkpoint ({cause}). "
+            "Expected the best.pt or last.pt that training wrote: copy it again."
+        ) from error
+
+
+class Rebuilder:
+    def __init__(self, resolver: Resolver) -> None:
+        self._resolver = resolver
+        self._built: dict[int, Any] = {}
+        self._resolved: dict[str, Any] = {}
+
+    @property
+    def missing(self) -> list[str]:
+        return [path for path, found in self._resolved.items() if found is None]
+
+    def build(self, item: Any) -> Any:
+        if id(item) in self._built:
+            return self._built[id(item)]
+        if isinstance(item, Record):
+            built = self._object(item)
+        elif isinstance(item, type) and issubclass(item, Record):
+            built = self._reference(item.path)
+        elif isinstance(item, dict):
+            pairs = [(self.build(key), self.build(value)) for key, value in item.items()]
+            built = OrderedDict(pairs) if isinstance(item, OrderedDict) else dict(pairs)
+        elif type(item) in (list, tuple, set):
+            built = type(item)(map(self.build, item))
+        elif callable(item):  # one of the few things that PyTorch's loader itself lets a pickle name
+            built = Missing()
+        else:
+            return item
+        self._built[id(item)] = built
+        return built
+
+    def _resolve(self, path: str) -> Any:
+        if path not in self._resolved:
+            self._resolved[path] = self._resolver.resolve(path)
+        return self._resolved[path]
+
+    def _reference(self, path: str) -> Any:
+        """A class or function kept as an attribute. Other classes' constructors could load files or call `eval`."""
+        found = self._resolve(path)
+        usable = path in self._resolver.from_code or not isinstance(found, type) or path.startswith("torch.nn.")
+        return found if found is not None and usable else Missing()
+
+    def _object(self, record: Record) -> Any:
+        path = record.path
+        if path.startswith("numpy."):
+            return _numpy_value(record)
+        if path.startswith("pathlib."):
+            return "/".join(map(str, record.args))
+        if path == "builtins.getattr":
+            return self._method(*record.args)
+        if path in ("builtins.slice", "builtins.range", "builtins.frozenset"):
+            return {"slice": slice, "range": range, "frozenset": frozenset}[path[9:]](*self.build(record.args))
+        if path == "functools.partial":
+            function, args, keywords, _ = self.build(record.state)
+            return partial(function, *args, **(keywords or {}))
+        cls = types.SimpleNamespace if path in NAMESPACES else self._resolve(path)
+        if not isinstance(cls, type):
+            return Missing()
+        if issubclass(cls, enum.Enum):
+            return cls(*self.build(record.args))
+        if issubclass(cls, tuple):
+            return tuple.__new__(cls, self.build(record.args))
+        built = self._built[id(record)] = cls.__new__(cls)  # type: ignore[call-overload]
+        state = self.build(record.state or {})
+        getattr(built, "__setstate__", vars(built).update)(state)
+        return built
+
+    def _method(self, owner: Any, name: str) -> Any:
+        """`fuse()` and some blocks store one of their own forward methods as an attribute."""
+        layer = self.build(owner)
+        if isinstance(layer, nn.Module) and name.lstrip("_").startswith("forward") and hasattr(type(layer), name):
+            return getattr(type(layer), name).__get__(layer)
+        self._resolved[f"the method {name}"] = None
+        return Missing()
+
+
+def _numpy_value(record: Record) -> Any:
+    """Numbers and arrays of numbers, read from their bytes."""
+    if record.path.endswith(".scalar"):
+        shape, (dtype, data), fortran = (), record.args, False
+    elif record.path.endswith("._reconstruct"):
+        _, shape, dtype, fortran, data = record.state
+    else:
+        return Missing()
+    if not isinstance(data, bytes):
+        return Missing()
+    array = np.frombuffer(data, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
+    return array.reshape(shape, order="F" if fortran else "C").copy()[()]

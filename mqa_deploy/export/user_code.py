@@ -1,0 +1,149 @@
+"""Finding the class that a checkpoint names, without letting the checkpoint choose what is imported."""
+
+import enum
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import ultralytics.nn.tasks
+from torch import nn
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.files import PathLike, sha256
+
+OURS = "mqa_deploy.models"
+LAYER_PACKAGES = (
+    *("torch.nn.modules", "torch.ao.nn.quantized.modules.functional_modules", "torchvision.ops", "torchvision.models"),
+    *("timm.layers", "timm.models", "einops.layers.torch", "ultralytics.nn", OURS),
+)
+# These hold nn.Modules too, but ones that load files or fetch models when used.
+NOT_LAYERS = tuple(
+    f"ultralytics.{name}" for name in ("nn.autobackend", "nn.backends", "nn.text_model", "engine", "utils", "data")
+)
+ACTIVATIONS = ("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu")
+PURE_FUNCTIONS = {
+    f"{function.__module__}.{function.__name__}": function
+    for function in [*(getattr(nn.functional, name) for name in ACTIVATIONS), nn.functional.softmax, torch.tanh]
+}
+
+
+def import_code(source: PathLike) -> ModuleType:
+    """Import a --code file or module. Its own folder is searched for whatever it imports in turn."""
+    path = Path(source).expanduser()
+    is_file = path.is_file()
+    is_module_name = path.suffix != ".py" and all(part.isidentifier() for part in str(source).split("."))
+    if not path.exists() and not is_module_name:
+        raise DeployError(f"--code {source} does not exist; expected a .py file or a module's name.")
+    folder, name = Path.cwd(), str(source)
+    if is_file or path.is_dir():
+        path = path.resolve()
+        folder, name = path.parent, path.stem
+        while (folder / "__init__.py").is_file():
+            folder, name = folder.parent, f"{folder.name}.{name}"
+    sys.path.append(str(folder))
+    try:
+        if is_file and "." not in name:
+            return _import_file(path)
+        module = importlib.import_module(name.removesuffix(".__init__"))
+    except (Exception, SystemExit) as error:
+        raise DeployError(f"--code {source} failed on import with {type(error).__name__}: {brief(error)}") from error
+    finally:
+        sys.path.remove(str(folder))
+    if is_file and not path.samefile(module.__file__ or ""):
+        raise DeployError(
+            f"--code {source} belongs to the package {name.partition('.')[0]}, but another copy of that is installed. "
+            "Install the copy that you trained with (pip install -e FOLDER), then export without --code."
+        )
+    return module
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under a name of its own, so that `utils.py` or two files called `blocks.py` shadow nothing."""
+    source = path.read_bytes()
+    name = f"_user_code_{sha256(bytes(path) + source)[:12]}.{path.stem}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, module.__package__ = str(path), ""
+        try:
+            exec(compile(source, str(path), "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+class Resolver:
+    """Installed code answers by full path only. The user's --code supplies the rest, also by short name."""
+
+    def __init__(self, code: Sequence[PathLike] = ()) -> None:
+        self._modules = [import_code(source) for source in code]
+        self._claimed: dict[Any, str] = {}
+        self.from_code: dict[str, Any] = {}
+        self.shadowed: list[str] = []
+        """Paths that are installed, although --code defines that name too."""
+
+    def resolve(self, path: str) -> Any:
+        """The class or function, or None."""
+        installed = _find_installed(path)
+        if installed is not None:
+            if path.startswith("ultralytics.") and any(one is not installed for one in self._named(path)):
+                self.shadowed.append(path)
+            return installed
+        matches = self._named(path)
+        file = path.rsplit(".", 2)[-2]
+        exact = [match for match in matches if match.__module__.rpartition(".")[2] == file]
+        if len(matches) > 1 and len(exact) != 1:
+            places = " and ".join(Path(sys.modules[match.__module__].__file__ or "").name for match in matches)
+            raise DeployError(f"{path} matches a class in each of {places}. Pass only the --code it was trained with.")
+        if not matches:
+            return None
+        match = self.from_code[path] = (exact or matches)[0]
+        if (other := self._claimed.setdefault(match, path)) != path:
+            raise DeployError(
+                f"The checkpoint uses two classes, {other} and {path}, and --code has one of that name. "
+                "Pass each in a file named as the module it was trained in."
+            )
+        return match
+
+    def _named(self, path: str) -> list[Any]:
+        found = (vars(module).get(path.rpartition(".")[2]) for module in self._modules)
+        return [one for one in dict.fromkeys(filter(callable, found)) if _is_users_own(one)]
+
+
+def _is_users_own(definition: Any) -> bool:
+    """Not something that their file merely imported from a library, such as `system` or our own MobileMQA."""
+    module = getattr(definition, "__module__", None) or "builtins"
+    package = module.partition(".")[0]
+    is_library = package in sys.stdlib_module_names or package in ("torch", "numpy", "ultralytics")
+    return not is_library and not _within(module, (OURS,))
+
+
+def _within(module: str, packages: Sequence[str]) -> bool:
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
+
+
+def _find_installed(path: str) -> Any:
+    module_name, _, name = path.rpartition(".")
+    if path in PURE_FUNCTIONS:
+        return PURE_FUNCTIONS[path]
+    if _within(module_name, NOT_LAYERS) or "__" in module_name:
+        return None
+    # A fork's parser has already imported its blocks, wherever they live.
+    found = vars(ultralytics.nn.tasks).get(name)
+    if getattr(found, "__module__", None) != module_name:
+        if not _within(module_name, LAYER_PACKAGES):
+            return None
+        try:
+            found = vars(importlib.import_module(module_name)).get(name)
+        except ImportError:
+            return None
+    if not isinstance(found, type) or _within(found.__module__, NOT_LAYERS):
+        return None
+    # `models.register()` lends our names to Ultralytics; a pickle that names theirs never means ours.
+    if _within(found.__module__, (OURS,)) and not _within(module_name, (OURS,)):
+        return None
+    return found if issubclass(found, nn.Module | enum.Enum) else None

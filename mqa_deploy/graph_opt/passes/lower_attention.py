@@ -1,0 +1,61 @@
+"""Rewrite attention in the one form that the backends fuse: 4-D, token-major, scale on Q, one bias.
+
+Before: any mix of transposes, broadcasts, scales, biases and masks around MatMul -> Softmax -> MatMul
+After:  softmax((s Q) K' + bias) V on [groups, heads, tokens, features]
+
+Heads that share their keys and values become more rows of a single head, so nothing is copied for each head.
+"""
+
+from functools import partial, reduce
+
+import onnx_ir as ir
+
+from mqa_deploy.graph_opt.attention import match_attention, result_view
+from mqa_deploy.graph_opt.dims import at_most, product
+from mqa_deploy.graph_opt.editor import Editor, Pass
+from mqa_deploy.graph_opt.realise import realise
+from mqa_deploy.graph_opt.tracing import whole
+from mqa_deploy.graph_opt.views import View
+
+SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+
+
+def _rewrite(editor: Editor, node: ir.Node, widen_keys: bool) -> bool:
+    attention = match_attention(editor, node)
+    if attention is None:
+        return False
+    # TensorRT fuses a bias only where each head is a batch entry of its own.
+    folds_heads = attention.group != 1 and not attention.biases
+    heads = attention.group if folds_heads else (attention.batch or (1,))[-1]
+    groups = product(attention.batch) // heads
+
+    def four_axes(view: View) -> View:
+        return view.reshape((groups, heads, *view.shape[-2:]))
+
+    queries, keys, values = map(four_axes, (attention.queries, attention.keys, attention.values))
+    tokens, width, value_width = queries.shape[2], queries.shape[3], values.shape[3]
+    if folds_heads:
+        queries = queries.transpose(SWAP_HEADS_AND_TOKENS).reshape((groups, 1, tokens * heads, width))
+        keys, values = keys.slice(1, 0, 1), values.slice(1, 0, 1)
+    if widen_keys and at_most(width, value_width):
+        queries, keys = queries.pad(3, 0, value_width - width), keys.pad(3, 0, value_width - width)
+
+    def scaled(view: View, factor: float) -> ir.Value:
+        value = realise(editor, view)
+        return value if abs(factor - 1) < 1e-7 else editor.op("Mul", value, editor.number(factor, value))
+
+    keys_transposed = editor.transpose(realise(editor, keys), (0, 1, 3, 2))
+    scores = editor.op("MatMul", scaled(queries, attention.scale), keys_transposed)
+    if terms := [scaled(four_axes(view).without_repeats(), factor) for view, factor in attention.biases]:
+        scores = editor.op("Add", scores, reduce(partial(editor.op, "Add"), terms))
+    output = editor.op("MatMul", editor.op("Softmax", scores, axis=-1), realise(editor, values))
+    result = whole(editor, output)
+    if folds_heads:
+        result = result.reshape((groups, tokens, heads, value_width)).transpose(SWAP_HEADS_AND_TOKENS)
+    editor.replace(attention.output, realise(editor, result_view(editor, attention, result)))
+    return True
+
+
+PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, widen_keys=False))
+# TensorRT's fused kernel needs Q, K and V equally wide. Zero features change no score.
+WIDENING_PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, widen_keys=True))

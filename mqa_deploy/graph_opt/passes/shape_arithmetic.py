@@ -1,0 +1,55 @@
+"""Compute every size once, from the input's shape.
+
+Before: Shape -> Gather -> Mod -> Concat ... hanging off feature maps all through the network.
+After:  a constant where the size is fixed; otherwise a few integer nodes on Shape(input), with no Mod.
+
+Feature maps lose their Shape readers, which would otherwise block the other passes.
+"""
+
+import onnx_ir as ir
+
+from mqa_deploy.graph_opt.dims import ARITHMETIC, Sym
+from mqa_deploy.graph_opt.editor import Editor, Pass
+from mqa_deploy.graph_opt.nodes import VIEW_OPS, Declined, constant, op_of, operand, operands
+from mqa_deploy.graph_opt.shapes import is_fixed
+
+
+def _rewrite(editor: Editor, node: ir.Node) -> bool:
+    value = node.outputs[0]
+    dtype, shape, content = editor.shapes[value]
+    if content is None and op_of(node) == "Shape":
+        raise Declined("the shape is not known")
+    if content is None or dtype is None or shape is None:
+        return False
+    if is_fixed(content):
+        editor.replace(value, editor.const(content, dtype.numpy()))
+        return True
+    users = [reader for reader in value.consumers() if editor.shapes[reader.outputs[0]].content is None]
+    if not users or not dtype.is_integer() or not _reads_a_feature_map(value):
+        return False
+    for reshape in [user for user in users if op_of(user) == "Reshape" and user.inputs[1] is value]:
+        if (target := editor.shapes[reshape.outputs[0]].shape) and editor.shapes[operand(reshape)].shape:
+            editor.replace(reshape.outputs[0], editor.reshape(operand(reshape), target))
+    if node.graph is not None:
+        items: list[int | Sym] = content.ravel().tolist()
+        sizes = editor.reshape(editor.sizes(items), shape)
+        editor.replace(value, sizes if dtype == ir.DataType.INT64 else editor.op("Cast", sizes, to=int(dtype)))
+    return True
+
+
+def _reads_a_feature_map(value: ir.Value) -> bool:
+    """Or uses Mod: either way, it is not yet in the form that this pass leaves."""
+    pending, seen = [value], {value}
+    while pending:
+        node = pending.pop().producer()
+        if node is None:
+            continue
+        if op_of(node) == "Mod" or (op_of(node) == "Shape" and not operand(node).is_graph_input()):
+            return True
+        if op_of(node) != "Shape":
+            pending += [known for known in operands(node) if known not in seen and constant(known) is None]
+            seen.update(operands(node))
+    return False
+
+
+PASS = Pass("shape arithmetic", {*ARITHMETIC, *VIEW_OPS, "Shape", "Concat", "Mod", "ConstantOfShape"}, _rewrite)

@@ -1,0 +1,91 @@
+"""Running passes, and the proof that they changed nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.files import PathLike, check_output
+from mqa_deploy.graph_opt.editor import Editor, Pass, PassReport
+from mqa_deploy.graph_opt.simplify import simplify
+from mqa_deploy.graph_opt.targets import PASSES, TARGETS, Target
+from mqa_deploy.measure.tensors import FP32_TOLERANCE, GraphRun, Tensors, first_divergence, relative_error
+from mqa_deploy.onnx_files import load_onnx, save_onnx
+from mqa_deploy.runtime.backends.onnxruntime import run_exposed
+
+
+@dataclass(frozen=True)
+class Optimised:
+    model: onnx.ModelProto
+    reports: list[PassReport]
+    error: float
+    """The largest relative difference from the input graph's outputs."""
+    checked_shapes: list[tuple[int, ...]]
+
+
+def rewrite(model: onnx.ModelProto, passes: Sequence[Pass]) -> tuple[onnx.ModelProto, list[PassReport]]:
+    """Run passes, with no check of the result."""
+    editor = Editor(ir.from_proto(model))
+    reports = [editor.run(step) for step in passes]
+    return ir.to_proto(editor.finish()), reports
+
+
+def optimize(
+    model: onnx.ModelProto, target: Target, feeds: Sequence[Tensors] | None = None, skip: Sequence[Pass] = ()
+) -> Optimised:
+    """Rewrite for a target, keeping inputs, outputs and metadata, and compare the result with `model` on `feeds`."""
+    if target not in TARGETS:
+        raise DeployError(f"Got the target {target!r}; expected one of {', '.join(TARGETS)}.")
+    simplified = simplify(model)
+    result, reports = rewrite(simplified, [step for step in PASSES[target] if step not in skip])
+    feeds = feeds or example_feeds(simplified)
+    try:
+        before = GraphRun(model)
+        references = [before(feed) for feed in feeds]
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise DeployError(
+            f"ONNX Runtime cannot run this model, so a rewrite of it could not be checked: {brief(error)}"
+        ) from error
+    after, worst = GraphRun(result), 0.0
+    for feed, expected in zip(feeds, references, strict=True):
+        found = after(feed)
+        worst = max(worst, *(relative_error(found[name], expected[name]) for name in expected))
+        if worst > FP32_TOLERANCE:
+            where = first_divergence(run_exposed(model, feed), run_exposed(result, feed), FP32_TOLERANCE)
+            raise DeployError(
+                f"The optimised graph differs from its input by {worst:.2g} (allowed: {FP32_TOLERANCE:g}), first at "
+                f"{where}. Nothing was written. Use --no-optimize, and please report the model."
+            )
+    return Optimised(result, reports, worst, [next(iter(feed.values())).shape for feed in feeds if feed])
+
+
+def example_feeds(model: onnx.ModelProto, count: int = 4) -> list[Tensors]:
+    """Random inputs at shapes that the graph accepts."""
+    graph = Editor(ir.from_proto(model))
+    shapes = graph.shapes.example_inputs(count)
+    if not shapes:
+        raise DeployError(
+            "Found no input size at which this model runs, so a rewrite of it could not be checked. "
+            "If its axes are declared variable but it takes only one size, export it again with fixed shapes."
+        )
+    rng = np.random.default_rng(0)
+    dtypes = {value.name: value.dtype.numpy() for value in graph.graph.inputs if value.dtype}
+
+    def random(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.asarray(rng.random(shape) * {"f": 1, "u": 256}.get(dtype.kind, 2)).astype(dtype)
+
+    return [{name: random(shape, dtypes[name]) for name, shape in example.items()} for example in shapes]
+
+
+def optimize_file(source: PathLike, output: PathLike | None, target: Target) -> tuple[Path, Optimised]:
+    """`output` is by default beside the source, named for the target."""
+    source = Path(source).expanduser()
+    path = Path(output).expanduser() if output else source.with_suffix(f".{target}.onnx")
+    check_output(path, source)
+    done = optimize(load_onnx(source), target)
+    save_onnx(done.model, path)
+    return path, done

@@ -1,0 +1,55 @@
+"""Which attention blocks a graph holds, and whether they are in folded form."""
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from mqa_deploy.graph_opt.attention import Attention, match_attention
+from mqa_deploy.graph_opt.dims import product
+from mqa_deploy.graph_opt.editor import Editor
+from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, op_of, operand
+from mqa_deploy.graph_opt.passes import einsum, shape_arithmetic
+from mqa_deploy.graph_opt.shape_rules import Unknown
+from mqa_deploy.measure.tensors import layer_of
+
+
+def attention_blocks(model: onnx.ModelProto) -> list[dict[str, Any]]:
+    """One row for each: where it is, its kind, its keys, head width and bias, and its state."""
+    editor, rows = Editor(ir.from_proto(model)), []
+    for step in (shape_arithmetic.PASS, einsum.PASS):
+        editor.run(step)
+    for node in [node for node in editor.graph if op_of(node) == "Softmax"]:
+        row = {"layer": layer_of(node.name or "Softmax"), "kind": "?", "keys": "?", "width": "?", "bias": "?"}
+        try:
+            if attention := match_attention(editor, node):
+                rows.append({**row, **_describe(editor, attention, node)})
+        except (Declined, Unknown) as reason:
+            rows.append({**row, "state": f"left alone: {str(reason) or 'a shape is not known'}"})
+    return rows
+
+
+def _describe(editor: Editor, attention: Attention, softmax: ir.Node) -> dict[str, Any]:
+    (queries, width), keys = attention.queries.shape[-2:], attention.keys.shape[-2]
+    pictures = editor.shape(editor.graph.inputs[0])[0]
+    # Global attention has one set of keys for each picture and head; windows multiply them by a map's size.
+    sets = product(attention.batch[:-1] or attention.batch)
+    scope = "global" if sets == pictures or not isinstance(keys, int) else "window"
+    shares_keys = attention.group != 1 or queries != keys
+    scores = made_by(operand(softmax), "MatMul") or made_by(
+        operand(made_by(operand(softmax), "Add") or softmax), "MatMul"
+    )
+    is_folded = (
+        scores is not None
+        and op_of(only_reader(softmax.outputs[0])) == "MatMul"
+        and len(attention.batch) == 2
+        and (attention.group == 1 or bool(attention.biases))
+        and (attention.scale == 1 or made_by(operand(scores), "Mul") is not None)
+    )
+    return {
+        "kind": f"{scope}, {'multi-query' if shares_keys else 'multi-head'}",
+        "keys": keys if isinstance(keys, int) else "all",
+        "width": width if isinstance(width, int) else "?",
+        "bias": "yes" if attention.biases else "no",
+        "state": "folded" if is_folded else "not folded",
+    }

@@ -1,0 +1,23 @@
+"""The general clean-up that precedes our passes: constants, BatchNorm and repeated nodes, by onnxsim."""
+
+import onnx
+import onnxsim
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.onnx_files import metadata_of, opset_of
+
+# Below this, Softmax, Split and Squeeze mean or take something else.
+MIN_OPSET = 13
+
+
+def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Inputs, outputs and metadata stay as they are."""
+    try:
+        current = model if opset_of(model) >= MIN_OPSET else onnx.version_converter.convert_version(model, MIN_OPSET)
+        result, _ = onnxsim.simplify(current)
+    except Exception as error:  # raised from C++, with no common type
+        raise DeployError(f"onnxsim could not simplify this graph: {brief(error)}") from error
+    del result.graph.output[:], result.graph.value_info[:]
+    result.graph.output.extend(model.graph.output)
+    onnx.helper.set_model_props(result, metadata_of(model))
+    return result

@@ -1,0 +1,78 @@
+"""What a checkpoint, an ONNX file or an engine holds."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mqa_deploy.files import PathLike
+from mqa_deploy.runtime.artefacts import CpuEngine, TensorRTEngine, kind_of
+from mqa_deploy.runtime.manifest import Manifest, canvas_text
+
+
+def inspect(path: PathLike, code: Sequence[PathLike] = ()) -> dict[str, Any]:
+    """Plain values. Nothing is run on a GPU, so an engine for another machine can be inspected too."""
+    path = Path(path).expanduser()
+    kind = kind_of(path)
+    if kind == "checkpoint":
+        return _checkpoint(path, code)
+    if kind == "onnx":
+        return _onnx(path)
+    manifest = (CpuEngine if kind == "cpu" else TensorRTEngine).load(path).manifest
+    return {"kind": f"{kind} engine", **_from_manifest(manifest)}
+
+
+def _from_manifest(manifest: Manifest) -> dict[str, Any]:
+    build = dict(manifest.build)
+    return {
+        "head": manifest.head,
+        "precision": manifest.precision,
+        "canvas": ("fixed, " if manifest.fixed_canvas else "up to ") + canvas_text(manifest.imgsz),
+        "max_batch": manifest.max_batch,
+        "strides": list(manifest.strides),
+        "names": list(manifest.names),
+        "source": manifest.source,
+        "attention": build.pop("attention", []),
+        "build": build,
+    }
+
+
+def _checkpoint(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
+    from mqa_deploy.export.checkpoint import load_checkpoint
+    from mqa_deploy.export.exporter import describe
+    from mqa_deploy.export.network import Network
+    from mqa_deploy.export.trace import trace
+    from mqa_deploy.graph_opt.report import attention_blocks
+    from mqa_deploy.graph_opt.simplify import simplify
+
+    checkpoint = load_checkpoint(path, code)
+    manifest, _ = describe(checkpoint, imgsz=checkpoint.imgsz)
+    graph = simplify(trace(Network(checkpoint, manifest.head), manifest, manifest.imgsz).model)
+    return {
+        "kind": "checkpoint",
+        **_from_manifest(manifest),
+        "head": " and ".join(checkpoint.heads),
+        "canvas": f"trained at {canvas_text(manifest.imgsz)}",
+        "parameters": sum(parameter.numel() for parameter in checkpoint.model.parameters()),
+        "layers": [type(layer).__name__ for layer in checkpoint.model.model],
+        "attention": attention_blocks(graph),
+    }
+
+
+def _onnx(path: Path) -> dict[str, Any]:
+    import onnx
+
+    from mqa_deploy.graph_opt.report import attention_blocks
+    from mqa_deploy.onnx_files import load_onnx, metadata_of, opset_of, read_manifest
+
+    model = load_onnx(path)
+    manifest = read_manifest(model, path)
+    return {
+        "kind": "onnx",
+        **(_from_manifest(manifest) if manifest else {"metadata": metadata_of(model)}),
+        "opset": opset_of(model),
+        "inputs": [onnx.helper.printable_value_info(value).lstrip("%") for value in model.graph.input],
+        "outputs": [onnx.helper.printable_value_info(value).lstrip("%") for value in model.graph.output],
+        "operators": dict(Counter(node.op_type for node in model.graph.node).most_common()),
+        "attention": attention_blocks(model),
+    }

@@ -1,0 +1,56 @@
+"""Opening any model file in the form that a command needs. PyTorch is imported only for a checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.files import PathLike
+from mqa_deploy.progress import Progress, silent
+from mqa_deploy.runtime.artefacts import kind_of
+from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+from mqa_deploy.runtime.manifest import Canvas, Head, Manifest
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def as_onnx(
+    path: Path, code: Sequence[PathLike] = (), progress: Progress = silent
+) -> tuple["onnx.ModelProto", Manifest]:
+    """A graph with our inputs and outputs, from our export, Ultralytics' export or a checkpoint."""
+    from mqa_deploy.graph_opt.from_ultralytics import from_ultralytics
+    from mqa_deploy.onnx_files import load_onnx, read_manifest
+
+    kind = kind_of(path)
+    if kind == "checkpoint":
+        from mqa_deploy.export.checkpoint import load_checkpoint
+        from mqa_deploy.export.exporter import to_onnx
+
+        exported = to_onnx(load_checkpoint(path, code), progress=progress)
+        return exported.model, exported.manifest
+    if kind != "onnx":
+        raise DeployError(f"{path} is already an engine; expected the .onnx or the checkpoint that it was made from.")
+    model = load_onnx(path)
+    manifest = read_manifest(model, path)
+    return (model, manifest) if manifest else from_ultralytics(model, path)
+
+
+def as_backend(
+    path: Path,
+    placing: Placing,
+    code: Sequence[PathLike] = (),
+    head: Head | None = None,
+    imgsz: int | Canvas | None = None,
+) -> Backend:
+    """`code`, `head` and `imgsz` concern a checkpoint; any other file has them fixed."""
+    if kind_of(path) == "checkpoint":
+        from mqa_deploy.export.backend import TorchBackend
+        from mqa_deploy.export.checkpoint import load_checkpoint
+
+        return TorchBackend(load_checkpoint(path, code), placing, head, imgsz)
+    backend = open_backend(path, placing)
+    if head not in (None, backend.manifest.head):
+        backend.close()
+        raise DeployError(f"{path} has the {backend.manifest.head} head only. Export again with --head {head}.")
+    return backend

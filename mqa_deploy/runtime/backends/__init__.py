@@ -1,0 +1,27 @@
+"""One file for each library that can run a model."""
+
+from pathlib import Path
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.runtime.artefacts import CpuEngine, TensorRTEngine, kind_of
+from mqa_deploy.runtime.backends.base import Backend, Placing
+
+__all__ = ["Backend", "Placing", "open_backend"]
+
+
+def open_backend(path: PathLike, placing: Placing) -> Backend:
+    kind = kind_of(path)
+    if kind == "onnx":
+        from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
+
+        return OnnxRuntimeBackend(existing_file(path, "an ONNX file").read_bytes(), placing, str(path))
+    if kind == "cpu":
+        from mqa_deploy.runtime.backends.openvino import OpenVinoBackend
+
+        return OpenVinoBackend(CpuEngine.load(path), placing)
+    if kind == "tensorrt":
+        from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
+
+        return open_tensorrt(TensorRTEngine.load(path), placing, Path(path).name)
+    raise DeployError(f"{path} is a training checkpoint; expected an .onnx or an engine. Run: mqa-deploy export {path}")

@@ -1,0 +1,165 @@
+"""What a backend provides. Nothing outside this package knows which one is in use."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.runtime.decode import Candidates, anchor_grid, decode_above
+from mqa_deploy.runtime.letterbox import Placement, paint
+from mqa_deploy.runtime.manifest import Canvas, Manifest
+
+Outputs = tuple[np.ndarray, np.ndarray]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Placing:
+    """Where to run. `device` is "cpu", "cuda" or "cuda:N"; None leaves it to the kind of model."""
+
+    device: str | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        kind, _, index = (self.device or "cpu").partition(":") if isinstance(self.device, str | None) else ("", "", "")
+        if kind not in ("cpu", "cuda") or (index and (kind == "cpu" or not index.isdecimal())):
+            raise DeployError(f"Got device={self.device!r}; expected 'cpu', 'cuda' or 'cuda:N'.")
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise DeployError(f"Got threads={self.threads!r}; expected 1 or more.")
+
+    @property
+    def gpu(self) -> int | None:
+        return int(self.device.partition(":")[2] or 0) if self.device and self.device != "cpu" else None
+
+    @property
+    def cores(self) -> int:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.threads or usable
+
+
+class LayerTime(NamedTuple):
+    name: str
+    kind: str
+    ms: float
+
+
+class Runner(ABC):
+    """Buffers for one input shape, used by one thread at a time: `load`, `run`, then `candidates`."""
+
+    images: np.ndarray
+    """The network's input, uint8 [batch, height, width, channels]."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+
+    def load(self, frames: Sequence[Any], placements: Sequence[Placement], logit_floor: float) -> None:
+        """Take a copy of the frames, so that the caller may reuse them."""
+        self.logit_floor = logit_floor
+        for frame, placement, canvas in zip(frames, placements, self.images, strict=True):
+            paint(frame, placement, canvas)
+
+    def run(self) -> None:
+        self._outputs = self.infer()
+
+    def candidates(self, index: int) -> Candidates:
+        distances, logits = self._outputs
+        anchors = anchor_grid(self.images.shape[1:3], self.manifest.strides)
+        return decode_above(self.logit_floor, distances[index], logits[index], anchors)
+
+    @abstractmethod
+    def infer(self) -> Outputs:
+        """The network's (boxes, logits) for `images`, valid until the next call."""
+
+
+class Backend(ABC):
+    manifest: Manifest
+    description: str
+    """The library, device and precision in use, for people."""
+    workers: int = 1
+    """How many runners it pays to keep busy at once."""
+
+    @abstractmethod
+    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
+        """Borrow a runner. `overlapped` asks for throughput across `workers` threads rather than latency."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def accept(self, frame: Any, rgb: bool) -> Any:
+        """A frame that this backend takes as it is, bypassing `load_image`, or None."""
+        return None
+
+    def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
+        """Each layer's mean time on a letterboxed batch, as the library itself measures it."""
+        raise DeployError(f"{self.description} gives no times for its layers. Profile an .onnx or an engine.")
+
+    def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """The tensors between layers, in order, under their names in the ONNX."""
+        raise DeployError(f"{self.description} does not show the tensors between its layers")
+
+    def infer(self, images: np.ndarray) -> Outputs:
+        """The raw outputs for an already letterboxed batch."""
+        self.manifest.check_canvas(images.shape[1:3])
+        with self.runner(len(images), images.shape[1:3]) as runner:
+            runner.images[:] = images
+            distances, logits = runner.infer()
+            return distances.copy(), logits.copy()
+
+
+class Pool(Generic[T]):
+    """Up to `size` things, made on demand and lent to one thread at a time."""
+
+    def __init__(self, make: Callable[[], T], size: int) -> None:
+        self._make, self._size = make, size
+        self._idle: list[T] = []
+        self._slots = threading.Semaphore(size)
+
+    @contextmanager
+    def borrow(self) -> Iterator[T]:
+        with self._slots:
+            try:
+                item = self._idle.pop()
+            except IndexError:
+                item = self._make()
+            try:
+                yield item
+            finally:
+                self._idle.append(item)
+
+    def drain(self) -> list[T]:
+        """Wait for everything on loan, and hand it all over."""
+        for _ in range(self._size):
+            self._slots.acquire()
+        items, self._idle = self._idle, []
+        self._slots.release(self._size)
+        return items
+
+
+class RecentCache(Generic[T]):
+    """Keeps the most recently used values. Each is made once, and making one holds up no other key."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[Hashable, tuple[threading.Lock, list[T]]] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            making, slot = self._entries[key] = self._entries.pop(key, None) or (threading.Lock(), [])
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+        with making:
+            if not slot:
+                slot.append(make())
+            return slot[0]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()

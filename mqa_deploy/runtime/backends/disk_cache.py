@@ -1,0 +1,37 @@
+"""A bounded folder of compiled models. It only saves time, so a folder that cannot be written is no error."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.files import write_files
+
+MAX_BYTES = 2 << 30
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MQA_DEPLOY_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mqa-deploy"
+
+
+def fetch(key: str) -> bytes | None:
+    path = cache_folder() / f"{key}.blob"
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    with suppress(OSError):
+        path.touch()  # marks it as recently used
+    return data
+
+
+def store(key: str, data: bytes) -> None:
+    with suppress(OSError, DeployError):
+        write_files({cache_folder() / f"{key}.blob": data})
+        held = 0
+        for path in sorted(cache_folder().glob("*.blob"), key=lambda path: -path.stat().st_mtime):
+            held += path.stat().st_size
+            if held > MAX_BYTES:
+                path.unlink()

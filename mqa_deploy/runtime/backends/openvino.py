@@ -1,0 +1,143 @@
+"""Runs a cpu engine with OpenVINO, compiled for each input shape in use."""
+
+import io
+import warnings
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.extras import require
+from mqa_deploy.files import sha256
+from mqa_deploy.runtime.artefacts import CpuEngine
+from mqa_deploy.runtime.backends import disk_cache
+from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
+from mqa_deploy.runtime.manifest import BOXES, LOGITS, Canvas, Manifest
+
+ov = require("openvino")
+
+CACHED_SHAPES = 24
+
+
+def has_bf16(core: Any) -> bool:
+    return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+@cache
+def int8_saturates() -> bool:
+    """Whether this CPU's 8-bit products clip at 16 bits, as on x86 without VNNI. Found by trying one."""
+    ops, shape, levels = ov.opset13, [1, 64, 4, 4], [np.float32(limit) for limit in (0, 255, -127, 127)]
+    pixels = ops.parameter(shape, np.float32)
+    inputs = ops.fake_quantize(pixels, *levels[:2] * 2, 256)
+    weights = ops.fake_quantize(ops.constant(np.full((16, 64, 1, 1), 127, np.float32)), *levels[2:] * 2, 255)
+    model = ov.Model(ops.convolution(inputs, weights, [1, 1], [0, 0], [0, 0], [1, 1]), [pixels])
+    result = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(np.full(shape, 255, np.float32))
+    return bool(result[0].min() < 0.99 * 64 * 255 * 127)
+
+
+def read_engine(core: Any, engine: CpuEngine) -> Any:
+    try:
+        return core.read_model(engine.xml, ov.Tensor(np.frombuffer(engine.weights, np.uint8).copy()))
+    except RuntimeError as error:
+        raise DeployError(
+            f"OpenVINO {ov.__version__} cannot read this engine, built with {engine.manifest.build.get('library')} "
+            f"({brief(error)}). Run here: mqa-deploy build-engine --target cpu"
+        ) from error
+
+
+class OpenVinoRunner(Runner):
+    def __init__(self, manifest: Manifest, compiled: Any) -> None:
+        super().__init__(manifest)
+        self.request = compiled.create_infer_request()
+        self.images = self.request.get_input_tensor().data
+        self._results = (self.request.get_tensor(BOXES).data, self.request.get_tensor(LOGITS).data)
+
+    def infer(self) -> Outputs:
+        self.request.infer(share_outputs=True)
+        return self._results
+
+
+class OpenVinoBackend(Backend):
+    def __init__(self, engine: CpuEngine, placing: Placing, cache_on_disk: bool = True) -> None:
+        if placing.gpu is not None:
+            raise DeployError(f"A cpu engine cannot run on {placing.device}. Use a TensorRT engine or the .onnx.")
+        self.manifest = engine.manifest
+        self._engine, self._placing, self._cache_on_disk = engine, placing, cache_on_disk
+        self._core = ov.Core()
+        self._float_type = self.manifest.build.get("float_type", "f32")
+        if self._float_type == "bf16" and not has_bf16(self._core):
+            warnings.warn("This engine was built for bf16, which this CPU lacks: it will use fp32.", stacklevel=4)
+            self._float_type = "f32"
+        precision = {"f32": "fp32"}.get(self._float_type, self._float_type)
+        if self.manifest.precision == "int8":
+            precision = f"int8 and {precision}"
+        self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on cpu, {precision}"
+        self.workers = min(placing.cores, 16)
+        self._identity = sha256(engine.xml) + sha256(engine.weights)
+        self._pools: RecentCache[Pool[Runner]] = RecentCache(CACHED_SHAPES)
+
+    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
+        shape, streams = self.manifest.input_shape(canvas, batch), self.workers if overlapped else 1
+
+        def make_pool() -> Pool[Runner]:
+            manifest, compiled = self.manifest, self._compiled(shape, streams)
+            return Pool(lambda: OpenVinoRunner(manifest, compiled), streams)
+
+        return self._pools.get((shape, streams), make_pool).borrow()
+
+    def close(self) -> None:
+        self._pools.clear()
+
+    def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
+        compiled = self._core.compile_model(self._read(images.shape), "CPU", {**self._settings(), "PERF_COUNT": True})
+        request = compiled.create_infer_request()
+        for _ in range(runs):
+            request.infer(images)
+        layers = (layer.get_rt_info() for layer in compiled.get_runtime_model().get_ordered_ops())
+        fields = [
+            [str(info[key].value) for key in ("originalLayersNames", "layerType", "runtimePrecision", "execTimeMcs")]
+            for info in layers
+        ]
+        return [
+            LayerTime(next((n for n in names.split(",") if "/" in n), kind), f"{kind} {dtype}", int(micros) / 1000)
+            for names, kind, dtype, micros in fields
+            if micros.isdecimal()
+        ]
+
+    def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        model = self._read(images.shape)
+        ports = [port for layer in model.get_ordered_ops() for port in layer.outputs() if port.get_names()]
+        ports = [port for port in ports if port.get_element_type().is_real() and port.get_node().inputs()]
+        probe = ov.Model(ports, model.get_parameters())
+        results = self._core.compile_model(probe, "CPU", self._settings())(images).to_tuple()
+        return {name: result for port, result in zip(ports, results, strict=True) for name in port.get_names()}
+
+    def _read(self, shape: tuple[int, ...]) -> Any:
+        model = read_engine(self._core, self._engine)
+        model.reshape(list(shape))
+        return model
+
+    def _settings(self, streams: int = 1) -> dict[str, Any]:
+        settings = {"INFERENCE_PRECISION_HINT": self._float_type, "NUM_STREAMS": streams, "ENABLE_CPU_PINNING": False}
+        if self._placing.threads:
+            settings["INFERENCE_NUM_THREADS"] = self._placing.threads
+        return settings
+
+    def _compiled(self, shape: tuple[int, ...], streams: int) -> Any:
+        settings = self._settings(streams)
+        cpu = [self._core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+        key = sha256(repr((self._identity, shape, settings, ov.__version__, cpu)).encode())
+        if self._cache_on_disk and (blob := disk_cache.fetch(key)):
+            with suppress(RuntimeError):  # a damaged entry is compiled afresh
+                return self._core.import_model(io.BytesIO(blob), "CPU", settings)
+        if self.manifest.build.get("weight_bits") == 8 and int8_saturates():
+            raise DeployError(
+                "This INT8 engine was built on a CPU with VNNI. On this one its products would overflow and the boxes "
+                "would be wrong. Build one here: mqa-deploy build-engine MODEL.onnx --target cpu --int8 --data IMAGES"
+            )
+        compiled = self._core.compile_model(self._read(shape), "CPU", settings)
+        if self._cache_on_disk:
+            disk_cache.store(key, compiled.export_model().getvalue())
+        return compiled

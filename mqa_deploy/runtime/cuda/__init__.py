@@ -1,0 +1,1 @@
+"""Everything around a network on an NVIDIA GPU. It knows nothing of TensorRT."""

@@ -1,0 +1,132 @@
+"""The CUDA driver, with every call checked and every resource freed by its owner."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.extras import require
+
+
+def api() -> Any:
+    return require("cuda.bindings.driver")
+
+
+class CudaError(DeployError):
+    pass
+
+
+def call(name: str, *args: Any) -> Any:
+    try:
+        status, *results = getattr(api(), name)(*args)
+    except (RuntimeError, OSError) as error:  # no driver library on this machine
+        raise CudaError(f"Found no NVIDIA driver ({brief(error)}).") from error
+    if int(status) != 0:
+        raise CudaError(f"The CUDA call {name} failed with {getattr(status, 'name', status)}.")
+    return results[0] if results else None
+
+
+def gpu_count() -> int:
+    try:
+        call("cuInit", 0)
+        return int(call("cuDeviceGetCount"))
+    except DeployError:
+        return 0
+
+
+class Gpu:
+    """A device's primary context, which TensorRT and PyTorch share."""
+
+    def __init__(self, index: int = 0) -> None:
+        call("cuInit", 0)
+        if index >= (count := gpu_count()):
+            raise CudaError(f"Asked for cuda:{index}, but this machine has {count} GPU(s), counted from 0.")
+        self.index, self._device = index, call("cuDeviceGet", index)
+        self._context = call("cuDevicePrimaryCtxRetain", self._device)
+        weakref.finalize(self, api().cuDevicePrimaryCtxRelease, self._device).atexit = False
+        self.name = call("cuDeviceGetName", 128, self._device).partition(b"\0")[0].decode().strip()
+        self.sm = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.shares_memory = bool(self._attribute("INTEGRATED"))
+        """True on a Jetson, where the GPU reads pinned host memory as fast as its own."""
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def owns(self, owner: object, release: str, handle: Any) -> None:
+        """Call `release` on the handle when its owner is collected."""
+
+        def free() -> None:
+            with suppress(DeployError), self.current():
+                call(release, handle)
+
+        weakref.finalize(owner, free).atexit = False
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self._device))
+
+
+class DeviceMemory:
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.address = int(call("cuMemAlloc", size))
+        gpu.owns(self, "cuMemFree", self.address)
+
+
+class PinnedMemory:
+    """Page-locked host memory, which kernels can also reach at `address`. It lives as long as any array on it."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        host = int(call("cuMemHostAlloc", size, api().CU_MEMHOSTALLOC_DEVICEMAP))
+        self._bytes = (ctypes.c_uint8 * size).from_address(host)
+        gpu.owns(self._bytes, "cuMemFreeHost", host)
+        self.host, self.size, self.address = host, size, int(call("cuMemHostGetDevicePointer", host, 0))
+
+    def array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        return np.frombuffer(self._bytes, dtype, math.prod(shape)).reshape(shape)
+
+
+class Stream:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.handle = call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING))
+        gpu.owns(self, "cuStreamDestroy", self.handle)
+
+    def upload(self, address: int, host: int, size: int) -> None:
+        call("cuMemcpyHtoDAsync", address, host, size, self.handle)
+
+    def download(self, host: int, address: int, size: int) -> None:
+        call("cuMemcpyDtoHAsync", host, address, size, self.handle)
+
+    def wait(self) -> None:
+        call("cuStreamSynchronize", self.handle)
+
+    def record(self, work: Callable[[], None]) -> "Graph":
+        """Capture what `work` enqueues, to replay it with one call."""
+        call("cuStreamBeginCapture", self.handle, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            work()
+        finally:
+            captured = call("cuStreamEndCapture", self.handle)
+        try:
+            return Graph(self._gpu, call("cuGraphInstantiate", captured, 0))
+        finally:
+            call("cuGraphDestroy", captured)
+
+
+class Graph:
+    def __init__(self, gpu: Gpu, handle: Any) -> None:
+        self._handle = handle
+        gpu.owns(self, "cuGraphExecDestroy", handle)
+
+    def launch(self, stream: Stream) -> None:
+        call("cuGraphLaunch", self._handle, stream.handle)

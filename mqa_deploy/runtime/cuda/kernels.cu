@@ -1,0 +1,62 @@
+// Each thread does one pixel or one anchor, with no shared memory, so the tests can also run this file on a CPU.
+
+struct Tap {
+    int first, second, first_weight, second_weight;
+};
+
+// cv2.resize's two source pixels and 11-bit weights. At a border it moves a column's weight, but only clamps a row.
+__device__ Tap linear_tap(int index, int source_size, int target_size, bool is_column) {
+    double scale = 1.0 / ((double)target_size / source_size);
+    float position = (float)((index + 0.5) * scale - 0.5);
+    int first = (int)floorf(position);
+    float fraction = position - first;
+    if (is_column && (first < 0 || first >= source_size - 1)) fraction = 0.f;
+    Tap tap;
+    tap.first = min(max(first, 0), source_size - 1);
+    tap.second = min(max(first + 1, 0), source_size - 1);
+    tap.first_weight = (int)rintf((1.f - fraction) * 2048.f);
+    tap.second_weight = (int)rintf(fraction * 2048.f);
+    return tap;
+}
+
+// Strides are in bytes and may be negative, which is how RGB is read as BGR.
+extern "C" __global__ void letterbox(
+    const unsigned char* image, long long row_stride, long long column_stride, long long channel_stride,
+    int image_height, int image_width, int height, int width, int top, int left,
+    unsigned char* canvas, int canvas_height, int canvas_width, int channels, int padding) {
+    int pixel = blockIdx.x * blockDim.x + threadIdx.x;
+    if (pixel >= canvas_height * canvas_width) return;
+    int y = pixel / canvas_width - top, x = pixel % canvas_width - left;
+    unsigned char* out = canvas + (long long)pixel * channels;
+    if (y < 0 || y >= height || x < 0 || x >= width) {
+        for (int c = 0; c < channels; ++c) out[c] = padding;
+        return;
+    }
+    Tap row = linear_tap(y, image_height, height, false), column = linear_tap(x, image_width, width, true);
+    long long near = column.first * column_stride, far = column.second * column_stride;
+    for (int c = 0; c < channels; ++c) {
+        const unsigned char* upper = image + row.first * row_stride + c * channel_stride;
+        const unsigned char* lower = image + row.second * row_stride + c * channel_stride;
+        int above = upper[near] * column.first_weight + upper[far] * column.second_weight;
+        int below = lower[near] * column.first_weight + lower[far] * column.second_weight;
+        out[c] = (((row.first_weight * (above >> 4)) >> 16) + ((row.second_weight * (below >> 4)) >> 16) + 2) >> 2;
+    }
+}
+
+// Appends [anchor, 4 distances, logits] for each anchor with a logit above the floor. NaN counts as above.
+// control[0] is the floor's bits; control[1 + image] counts that image's rows.
+extern "C" __global__ void select_anchors(
+    const float* boxes, const float* logits, int batch, int anchors, int classes, int* control, float* rows) {
+    int index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= batch * anchors) return;
+    const float* own = logits + (long long)index * classes;
+    float floor = *(const float*)control;
+    bool keep = false;
+    for (int c = 0; c < classes; ++c) keep |= !(own[c] <= floor);
+    if (!keep) return;
+    int image = index / anchors;
+    float* row = rows + ((long long)image * anchors + atomicAdd(control + 1 + image, 1)) * (5 + classes);
+    row[0] = index % anchors;
+    for (int side = 0; side < 4; ++side) row[1 + side] = boxes[(long long)index * 4 + side];
+    for (int c = 0; c < classes; ++c) row[5 + c] = own[c];
+}

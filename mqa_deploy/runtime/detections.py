@@ -1,0 +1,78 @@
+"""The boxes found in one picture, and the forms that other tools read."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mqa_deploy.extras import require
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Most confident first. The arrays belong to the caller: no later call changes them."""
+
+    xyxy: np.ndarray
+    """float32 [n, 4]: left, top, right, bottom, in the picture's pixels."""
+    confidence: np.ndarray
+    """float32 [n]."""
+    class_id: np.ndarray
+    """int64 [n], indexing `names`."""
+    names: tuple[str, ...] = field(repr=False)
+    image_size: tuple[int, int]
+    """(height, width), after any EXIF rotation."""
+    path: str | None = None
+    image: np.ndarray | None = field(default=None, repr=False)
+    """The BGR picture, from `stream(keep_images=True)` only."""
+
+    def __len__(self) -> int:
+        return len(self.confidence)
+
+    @property
+    def class_name(self) -> list[str]:
+        return [self.names[index] for index in self.class_id]
+
+    def take(self, which: np.ndarray) -> "Detections":
+        """Those at the given indices, or where a mask is true."""
+        return replace(self, xyxy=self.xyxy[which], confidence=self.confidence[which], class_id=self.class_id[which])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        rows = zip(_rounded(self.xyxy, 3), _rounded(self.confidence, 5), self.class_id.tolist(), strict=True)
+        return {
+            "path": self.path,
+            "height": self.image_size[0],
+            "width": self.image_size[1],
+            "detections": [
+                {"xyxy": box, "confidence": score, "class_id": index, "class_name": self.names[index]}
+                for box, score, index in rows
+            ],
+        }
+
+    def to_coco(self, image_id: int | str, category_ids: list[int] | None = None) -> list[dict[str, Any]]:
+        """COCO result rows. `category_ids` maps class indices to the data set's own ids."""
+        xywh = np.concatenate([self.xyxy[:, :2], self.xyxy[:, 2:] - self.xyxy[:, :2]], axis=1)
+        ids = [category_ids[index] if category_ids else index for index in self.class_id.tolist()]
+        rows = zip(_rounded(xywh, 3), _rounded(self.confidence, 5), ids, strict=True)
+        return [{"image_id": image_id, "category_id": id_, "bbox": box, "score": score} for box, score, id_ in rows]
+
+    def to_yolo(self) -> str:
+        """The text of a YOLO label file: class, centre and size as fractions of the picture."""
+        corners = self.xyxy.reshape(-1, 2, 2) / self.image_size[::-1]
+        rows = np.concatenate([corners.mean(axis=1), corners[:, 1] - corners[:, 0]], axis=1)
+        return "".join(
+            f"{index} {x:.6f} {y:.6f} {width:.6f} {height:.6f}\n"
+            for index, (x, y, width, height) in zip(self.class_id, rows, strict=True)
+        )
+
+    def to_supervision(self) -> Any:
+        return require("supervision").Detections(
+            xyxy=self.xyxy.copy(),
+            confidence=self.confidence.copy(),
+            class_id=self.class_id.copy(),
+            data={"class_name": np.array(self.class_name, dtype=str)},
+        )
+
+
+def _rounded(values: np.ndarray, digits: int) -> list[Any]:
+    return values.astype(np.float64).round(digits).tolist()

@@ -1,0 +1,67 @@
+"""Where a picture sits on the network's canvas, and putting it there."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from mqa_deploy.runtime.manifest import Canvas, Manifest
+
+PADDING = 114
+
+
+class Placement(NamedTuple):
+    """Sizes are (height, width)."""
+
+    original: tuple[int, int]
+    resized: tuple[int, int]
+    canvas: Canvas
+
+    @property
+    def top(self) -> int:
+        return (self.canvas[0] - self.resized[0]) // 2
+
+    @property
+    def left(self) -> int:
+        return (self.canvas[1] - self.resized[1]) // 2
+
+
+def place(original: tuple[int, int], manifest: Manifest, canvas: Canvas | None = None) -> Placement:
+    """Fit a picture as Ultralytics' predict does: on the smallest canvas that holds it, unless one is fixed."""
+    limit = canvas or manifest.imgsz
+    gain = min(limit[0] / original[0], limit[1] / original[1])
+    height, width = (max(round(side * gain), 1) for side in original)
+    if canvas is None and not manifest.fixed_canvas:
+        limit = (height + -height % manifest.step, width + -width % manifest.step)
+    return Placement(original, (height, width), limit)
+
+
+def common_canvases(manifest: Manifest) -> list[Canvas]:
+    """The canvases of square, 16:9, 4:3 and upright 9:16 pictures."""
+    return list(dict.fromkeys(place(size, manifest).canvas for size in ((1, 1), (9, 16), (3, 4), (16, 9))))
+
+
+def paint(image: np.ndarray, placement: Placement, canvas: np.ndarray) -> None:
+    """Resize `image` [h, w, C] straight into `canvas` [H, W, C], and pad around it."""
+    height, width = placement.resized
+    top, left = placement.top, placement.left
+    canvas[:top] = canvas[top + height :] = PADDING
+    canvas[:, :left] = canvas[:, left + width :] = PADDING
+    inside = canvas[top : top + height, left : left + width]
+    cv2.resize(image, (width, height), dst=inside, interpolation=cv2.INTER_LINEAR)
+
+
+def letterboxed(image: np.ndarray, manifest: Manifest, canvas: Canvas | None = None) -> np.ndarray:
+    """A picture as the network's input, [1, H, W, C]."""
+    placement = place(image.shape[:2], manifest, canvas)
+    batch = np.empty(manifest.input_shape(placement.canvas), np.uint8)
+    paint(image, placement, batch[0])
+    return batch
+
+
+def to_picture(xyxy: np.ndarray, placement: Placement) -> np.ndarray:
+    """Boxes in canvas pixels -> boxes in the original picture's pixels, clipped to it."""
+    (height, width), (resized_height, resized_width) = placement.original, placement.resized
+    offset = np.array([placement.left, placement.top] * 2, np.float32)
+    gain = np.array([resized_width / width, resized_height / height] * 2, np.float32)
+    return np.minimum(np.maximum((xyxy - offset) / gain, 0), np.array([width, height] * 2, np.float32))

@@ -1,0 +1,124 @@
+"""Frames from a camera, a network stream or a GStreamer pipeline, for as long as they are wanted."""
+
+import logging
+import re
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+
+from mqa_deploy.errors import DeployError
+
+log = logging.getLogger("mqa_deploy")
+
+BUFFERED_FRAMES = 32
+RETRY_SECONDS = (0.25, 0.5, 1, 2, 5)
+
+
+def is_live(source: object) -> bool:
+    text = str(source)
+    return text.isdecimal() or text.startswith("/dev/video") or " ! " in text or bool(re.match(r"\w{2,}://", text))
+
+
+def redact(source: object) -> str:
+    """A source's name, without the passwords or tokens that a URL or a pipeline may hold."""
+    text = re.sub(r"://\S*@", "://***@", str(source))
+    text = re.sub(r"\?\S+", "?***", text)
+    return re.sub(r"""(?i)([\w-]*(?:pw|pass\w*|token|key|secret))=("[^"]*"|'[^']*'|[^\s&/]+)""", r"\1=***", text)
+
+
+class LiveSource:
+    """Iterates over BGR frames until closed, reconnecting whenever the source drops.
+
+    With `latest`, a slow reader gets the newest frame and misses those in between. Without it, frames queue up,
+    and once the queue is full the source is left to wait.
+    """
+
+    yields_new_arrays = is_live = True
+
+    def __init__(self, source: int | str, latest: bool = True, reconnect: bool = True, timeout: float = 10) -> None:
+        self.name = redact(source)
+        self._source = int(source) if str(source).isdecimal() else str(source)
+        self._latest, self._reconnect, self._timeout = latest, reconnect, timeout
+        self._frames: deque[np.ndarray] = deque(maxlen=1 if latest else None)
+        self._changed, self._closed, self._ended = threading.Condition(), threading.Event(), False
+        capture = self._open()
+        if capture is None:
+            raise DeployError(f"Could not open {self.name}. Check that it is on, and the address, user and password.")
+        self.fps = capture.get(cv2.CAP_PROP_FPS)
+        self._reader = threading.Thread(target=self._read, args=(capture,), name="mqa-deploy-live", daemon=True)
+        self._reader.start()
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._frames or self._ended or self._closed.is_set())
+                if self._closed.is_set() or not self._frames:
+                    return
+                frame = self._frames.popleft()
+                self._changed.notify_all()
+            yield frame
+
+    def close(self) -> None:
+        """Ends the iteration, from any thread."""
+        self._closed.set()
+        with self._changed:
+            self._changed.notify_all()
+        self._reader.join(self._timeout + 1)
+
+    def __enter__(self) -> "LiveSource":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"LiveSource({self.name!r})"
+
+    def _open(self) -> cv2.VideoCapture | None:
+        source = self._source
+        if isinstance(source, int) or source.startswith("/dev/"):
+            capture = cv2.VideoCapture(source)
+        elif " ! " in source:
+            if not cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER):
+                raise DeployError(
+                    "This OpenCV was built without GStreamer, as pip's builds are. Use JetPack's or your system's."
+                )
+            capture = cv2.VideoCapture(source, cv2.CAP_GSTREAMER)
+        else:
+            # With the backend named, OpenCV does not try others, whose errors would quote the URL.
+            limit = int(1000 * self._timeout)
+            waits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, limit, cv2.CAP_PROP_READ_TIMEOUT_MSEC, limit]
+            capture = cv2.VideoCapture(source, cv2.CAP_FFMPEG, waits)
+        return capture if capture.isOpened() else None
+
+    def _read(self, capture: cv2.VideoCapture | None) -> None:
+        failures = 0
+        try:
+            while not self._closed.is_set():
+                if capture is not None and (frame := capture.read()[1]) is not None:
+                    failures = 0
+                    self._offer(frame)
+                    continue
+                if capture is not None:
+                    capture.release()
+                if not self._reconnect:
+                    return
+                if failures == 0:
+                    log.warning("Lost %s; reconnecting.", self.name)
+                closed = self._closed.wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)])
+                capture, failures = None if closed else self._open(), failures + 1
+        finally:
+            if capture is not None:
+                capture.release()
+            with self._changed:
+                self._ended = True
+                self._changed.notify_all()
+
+    def _offer(self, frame: np.ndarray) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._frames) < BUFFERED_FRAMES or self._closed.is_set())
+            self._frames.append(frame)
+            self._changed.notify_all()
