@@ -15,13 +15,12 @@ import numpy as np
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import staged, write_files
 from mqa_deploy.runtime import Detections, Detector
-from mqa_deploy.runtime.drawing import draw
+from mqa_deploy.runtime.drawing import WRITABLE_SUFFIXES, draw, write_picture
 from mqa_deploy.runtime.live import LiveSource
 from mqa_deploy.runtime.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_files, is_video
 from mqa_deploy.runtime.video import VideoFile
 
 FORMATS = ("json", "coco", "yolo")
-WRITABLE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 # Models trained on COCO number its 80 classes without the gaps that its files have.
 COCO_CATEGORY_IDS = [id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
@@ -132,10 +131,6 @@ def predict_live(detector: Detector, source: LiveSource) -> Iterator[dict[str, A
 
 def json_line(record: dict[str, Any]) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
-
-
-def write_picture(path: Path, image: np.ndarray) -> None:
-    write_files({path: cv2.imencode(path.suffix.lower(), image)[1].tobytes()}, durable=False)
 
 
 @contextmanager

@@ -14,12 +14,11 @@ from mqa_deploy.measure.accuracy import detect_all
 from mqa_deploy.measure.agreement import MAX_DRIFT, TOLERANCES, Agreement, agree
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.tensors import first_divergence, layer_of, rms_error
-from mqa_deploy.predict import write_picture
 from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of
 from mqa_deploy.runtime.backends import Placing
-from mqa_deploy.runtime.drawing import draw
+from mqa_deploy.runtime.drawing import draw, write_picture
 from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.letterbox import letterboxed
 
@@ -56,8 +55,8 @@ def verify(
         raise DeployError("Got one model; expected a reference and at least one to compare with it.")
     opened = {path: as_backend(path, Placing()) for path in paths if kind_of(path) != "checkpoint"}
     like = next((backend.manifest for backend in opened.values()), None)
-    size = like and (like.imgsz if like.fixed_canvas else max(like.imgsz))
-    backends = [opened.get(path) or as_backend(path, Placing(), code, like and like.head, size) for path in paths]
+    head, size = (like.head, like.imgsz if like.fixed_canvas else max(like.imgsz)) if like else (None, None)
+    backends = [opened.get(path) or as_backend(path, Placing(), code, head, size) for path in paths]
     detectors = [Detector(backend, conf) for backend in backends]
     try:
         dataset = load_dataset(data, names=detectors[0].names)

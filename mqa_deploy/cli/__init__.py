@@ -4,18 +4,20 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from mqa_deploy import __version__
-from mqa_deploy.cli import convert, detect, measure
+from mqa_deploy.cli import convert, detect, measure, models
 from mqa_deploy.cli.output import complain, say
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.extras import explain_import_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS):
+for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS, *models.COMMANDS):
     app.command()(command)
 
 
@@ -33,13 +35,20 @@ def options(
 
 
 def main() -> None:
+    with explained():
+        app(detect.with_ray_default(sys.argv[1:]), prog_name="mqa-deploy")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns any failure into one message and exit status 1."""
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     warnings.showwarning = lambda message, *_, **__: complain(str(message), "Warning")
     # As Ctrl-C does, a service manager's stop unwinds the stack, which removes unfinished files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(detect.with_ray_default(sys.argv[1:]), prog_name="mqa-deploy")
+        yield
     except Exception as error:
         if os.environ.get("MQA_DEPLOY_DEBUG"):
             raise

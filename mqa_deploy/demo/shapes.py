@@ -1,11 +1,17 @@
 """Generated pictures of circles, squares and triangles, with their labels."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from mqa_deploy.files import write_files
+from mqa_deploy.runtime import Detections
+from mqa_deploy.runtime.drawing import write_picture
+
 NAMES = ("circle", "square", "triangle")
+SIZES = ((360, 640), (300, 400), (320, 320), (480, 360))
 
 
 class Scene(NamedTuple):
@@ -37,5 +43,21 @@ def draw_scene(rng: np.random.Generator, height: int, width: int) -> Scene:
             cv2.fillConvexPoly(image, corners, colour, cv2.LINE_AA)
         boxes.append((left, top, right, bottom))
         classes.append(class_id)
-    image = cv2.add(image, rng.integers(0, 12, image.shape, dtype=np.uint8))
+    grain = np.asarray(rng.integers(0, 12, image.shape, dtype=np.uint8))
+    image = cv2.add(image, grain)
     return Scene(image, np.array(boxes, np.float32), np.array(classes))
+
+
+def write_dataset(folder: Path, train: int, val: int, seed: int = 1) -> Path:
+    """Scenes of several proportions in YOLO's layout. Returns the data YAML."""
+    rng = np.random.default_rng(seed)
+    for split, count in (("train", train), ("val", val)):
+        for index in range(count):
+            size = SIZES[index % len(SIZES)]
+            image, xyxy, class_id = draw_scene(rng, *size)
+            labels = Detections(xyxy, np.ones(len(xyxy)), class_id, NAMES, size).to_yolo()
+            write_picture(folder / "images" / split / f"{index:04}.jpg", image)
+            write_files({folder / "labels" / split / f"{index:04}.txt": labels.encode()}, durable=False)
+    path = folder / "shapes.yaml"
+    write_files({path: f"train: images/train\nval: images/val\nnames: [{', '.join(NAMES)}]\n".encode()})
+    return path

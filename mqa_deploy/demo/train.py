@@ -1,5 +1,7 @@
 """Makes the demo's checkpoint: `python -m mqa_deploy.demo.train`. About five minutes on one core."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from rich.progress import track
@@ -9,21 +11,18 @@ from ultralytics.utils.ops import xyxy2xywhn
 
 from mqa_deploy.demo import CHECKPOINT
 from mqa_deploy.demo.shapes import NAMES, draw_scene
-from mqa_deploy.models import MobileMQA
+from mqa_deploy.models import MobileMQA, register
 
 IMGSZ, STEPS, BATCH = 256, 2500, 12
-BLOCK_CHANNELS = {8: 64, 12: 48}
 
 
-def build_model() -> DetectionModel:
-    model = DetectionModel(str(CHECKPOINT.with_suffix(".yaml")), verbose=False)
-    for index, channels in BLOCK_CHANNELS.items():
-        block = MobileMQA(channels, channels)
+def build_model() -> Any:
+    register()
+    model: Any = DetectionModel(str(CHECKPOINT.with_suffix(".yaml")), verbose=False)
+    for block in (module for module in model.modules() if isinstance(module, MobileMQA)):
         for projection in (block.q, block.k, block.v, block.proj):
             # Trained from scratch with no residual, the signal would vanish behind the usual small weights.
             torch.nn.init.kaiming_normal_(projection.weight)
-        block.__dict__.update(i=index, f=-1, type="MobileMQA", np=sum(p.numel() for p in block.parameters()))
-        model.model[index] = block
     model.names = dict(enumerate(NAMES))
     model.yaml["yaml_file"] = "shapes.yaml"
     return model
@@ -31,7 +30,7 @@ def build_model() -> DetectionModel:
 
 def draw_batch(rng: np.random.Generator) -> dict[str, torch.Tensor]:
     # Every canvas shifts the window grid, so train on the ones that predict will use.
-    height, width = rng.permutation([IMGSZ, 32 * rng.integers(4, IMGSZ // 32 + 1)]).tolist()
+    height, width = rng.permutation([IMGSZ, 32 * int(rng.integers(4, IMGSZ // 32 + 1))]).tolist()
     scenes = [draw_scene(rng, height, width) for _ in range(BATCH)]
     images = torch.from_numpy(np.stack([scene.image for scene in scenes]))
     return {

@@ -27,8 +27,9 @@ class Checkpoint:
     model: Any
     imgsz: Canvas
     train_args: dict[str, Any]
-    classes_from_code: list[str]
+    classes_from_code: dict[str, Any]
     notes: list[str]
+    is_resumable: bool
 
     @property
     def detect(self) -> Any:
@@ -57,7 +58,7 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
     path = existing_file(path, "a PyTorch checkpoint")
     resolver = Resolver(code)
     rebuilder, saved = Rebuilder(resolver), read_records(path)
-    record = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
+    record: Any = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
     if not hasattr(record, "path"):
         raise DeployError(
             f"{path} holds no model, or weights alone; expected the best.pt or last.pt that Ultralytics' training wrote."
@@ -72,11 +73,12 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
         f"{path.name} uses code that is not installed: {', '.join(rebuilder.missing)}. "
         "Pass the file or module that defines it with --code FILE_OR_MODULE, or export where it was trained."
     )
-    if isinstance(model, Missing) or (isinstance(model, tasks.BaseModel) and isinstance(model.model[-1], Missing)):
+    head = model.get_submodule("model")[-1] if isinstance(model, tasks.BaseModel) else None  # type: ignore[index]
+    if isinstance(model, Missing) or isinstance(head, Missing):
         raise needs_code
-    if not isinstance(model, tasks.BaseModel) or not isinstance(model.model[-1], Detect):
+    if not isinstance(head, Detect):
         raise DeployError(f"{path} holds a {type(model).__name__}; expected an Ultralytics YOLO26 detection model.")
-    for base in type(model.model[-1]).__mro__:
+    for base in type(head).__mro__:
         if base.__module__ == Detect.__module__:
             _refuse_other_tasks(path, base.__name__)
     if isinstance(saved, dict) and saved.get("modelopt"):
@@ -86,7 +88,8 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
     sides = [size] if isinstance(size, int | float) else list(size)
     notes = [f"{name} is installed, so the class of that name in --code was not used." for name in resolver.shadowed]
     model = model.float().eval().requires_grad_(False)
-    checkpoint = Checkpoint(path, model, (int(sides[0]), int(sides[-1])), train_args, list(resolver.from_code), notes)
+    imgsz, is_resumable = (int(sides[0]), int(sides[-1])), isinstance(saved, dict) and bool(saved.get("optimizer"))
+    checkpoint = Checkpoint(path, model, imgsz, train_args, resolver.from_code, notes, is_resumable)
     try:
         _try_forward(checkpoint)
     except Exception as error:

@@ -93,7 +93,7 @@ def describe(
         source={
             "checkpoint": checkpoint.path.name,
             "sha256": sha256(checkpoint.path.read_bytes()),
-            "classes_from_code": checkpoint.classes_from_code,
+            "classes_from_code": list(checkpoint.classes_from_code),
             "mqa-deploy": __version__,
             "torch": str(torch.__version__),
             "ultralytics": ultralytics.__version__,

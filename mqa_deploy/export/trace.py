@@ -4,6 +4,7 @@ import io
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import onnx
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.export.network import Network
 from mqa_deploy.measure.probes import probe_images
+from mqa_deploy.runtime.decode import anchor_grid
 from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest
 
 # 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
@@ -43,7 +45,7 @@ def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
     images = torch.from_numpy(probe_images(manifest.input_shape(canvas, min(manifest.max_batch, 2))))
     batch = "batch" if manifest.max_batch > 1 else 1
     height, width = manifest.imgsz if manifest.fixed_canvas else ("height", "width")
-    anchors = sum(height // s * (width // s) for s in manifest.strides) if manifest.fixed_canvas else "anchors"  # type: ignore[operator]
+    anchors = len(anchor_grid(manifest.imgsz, manifest.strides)) if manifest.fixed_canvas else "anchors"
     shapes: dict[str, list[Any]] = {
         INPUT: [batch, height, width, manifest.channels],
         BOXES: [batch, anchors, 4],
@@ -53,7 +55,7 @@ def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
     for opset in OPSETS:
         buffer = io.BytesIO()
         try:
-            with warnings.catch_warnings(record=True) as caught:
+            with warnings.catch_warnings(record=True) as caught, patch.object(Tensor, "unfold", _unfold):
                 warnings.simplefilter("always")
                 torch.onnx.export(
                     network,
@@ -79,6 +81,17 @@ def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
     _strip_sources(model.graph)
     frozen = [w for w in caught if w.category is torch.jit.TracerWarning and Path(w.filename).name not in DECODE_FILES]
     return Trace(model, bool(frozen))
+
+
+def _unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """The exporter needs fixed sizes for `Tensor.unfold`, so it is traced as the plain operations that it equals."""
+    axis, count = dimension % tensor.ndim, (tensor.shape[dimension] - size) // step + 1
+    if size == step:
+        picked = tensor[(slice(None),) * axis + (slice(count * size),)]
+    else:
+        picked = tensor.index_select(axis, (torch.arange(count)[:, None] * step + torch.arange(size)).flatten())
+    tiles = picked.reshape(*tensor.shape[:axis], count, size, *tensor.shape[axis + 1 :])
+    return tiles.permute(*range(axis + 1), *range(axis + 2, tiles.ndim), axis + 1)
 
 
 def _strip_sources(graph: onnx.GraphProto) -> None:

@@ -137,7 +137,7 @@ class Rebuilder:
             return cls(*self.build(record.args))
         if issubclass(cls, tuple):
             return tuple.__new__(cls, self.build(record.args))
-        built = self._built[id(record)] = cls.__new__(cls)  # type: ignore[call-overload]
+        built = self._built[id(record)] = cls.__new__(cls)
         state = self.build(record.state or {})
         getattr(built, "__setstate__", vars(built).update)(state)
         return built

@@ -3,10 +3,12 @@
 import enum
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import ultralytics.nn.tasks
@@ -143,7 +145,24 @@ def _find_installed(path: str) -> Any:
             return None
     if not isinstance(found, type) or _within(found.__module__, NOT_LAYERS):
         return None
-    # `models.register()` lends our names to Ultralytics; a pickle that names theirs never means ours.
+    # A fork may import our class, but a pickle that names the fork's was not trained with ours.
     if _within(found.__module__, (OURS,)) and not _within(module_name, (OURS,)):
         return None
     return found if issubclass(found, nn.Module | enum.Enum) else None
+
+
+@contextmanager
+def under_recorded_names(classes: dict[str, Any]) -> Iterator[None]:
+    """While a model is pickled again, --code classes go by the paths that its checkpoint had for them."""
+    with ExitStack() as stack:
+        for path, definition in classes.items():
+            module_name, _, name = path.rpartition(".")
+            parts = module_name.split(".")
+            for package in (".".join(parts[: end + 1]) for end in range(len(parts))):
+                if package not in sys.modules:
+                    sys.modules[package] = ModuleType(package)
+                    stack.callback(sys.modules.pop, package)
+            stack.enter_context(patch.object(sys.modules[module_name], name, definition, create=True))
+            stack.callback(setattr, definition, "__module__", definition.__module__)
+            definition.__module__ = module_name
+        yield

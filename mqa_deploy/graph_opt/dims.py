@@ -4,6 +4,7 @@ A varying size is kept as its values over thousands of sampled input shapes, wit
 graph. Equality and divisibility are read off the samples, so padding, rounding and strides need no algebra.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, TypeAlias
@@ -112,7 +113,7 @@ def modulo(a: Dim, b: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return reduce(lambda a, b: a * b, dims, 1)
+    return reduce(operator.mul, dims, 1)
 
 
 def divides(divisor: Dim, dim: Dim) -> bool:

@@ -90,7 +90,10 @@ class Editor:
     def const(self, array: Any, dtype: Any = None) -> ir.Value:
         tensor = ir.tensor(np.asarray(array, dtype, order="C"))
         value = ir.Value(
-            name=self._name("const"), const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape
+            name=self._name("const"),
+            const_value=tensor,
+            type=ir.TensorType(tensor.dtype),
+            shape=ir.Shape(tensor.shape.numpy()),
         )
         self.graph.register_initializer(value)
         return value

@@ -25,6 +25,7 @@ from mqa_deploy.graph_opt.nodes import (
 from mqa_deploy.graph_opt.views import View, strides_of
 
 MAX_ACTIVATION_NODES = 12
+PROJECTIONS = frozenset({"Conv", "Gemm", "MatMul"})
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Activation:
     @classmethod
     def after(cls, value: ir.Value) -> "Activation":
         """The longest one whose input and inner results nobody else reads."""
-        best, nodes, inside = cls(value, value), [], [value]
+        best, inside = cls(value, value), [value]
+        nodes: list[ir.Node] = []
         while len(nodes) < MAX_ACTIVATION_NODES:
             readers = [node for known in inside for node in known.consumers() if node not in nodes]
             ready = next((node for node in readers if _is_pointwise_on(node, inside)), None)
@@ -80,9 +82,8 @@ class Activation:
         copies: dict[ir.Value | None, ir.Value] = {self.input: value}
         for node in self.nodes:
             # A one-element constant of high rank would raise the rank of a lower-rank tensor.
-            inputs = [
-                copies.get(known) or (known and editor.const(constant(known).reshape(()))) for known in node.inputs
-            ]  # type: ignore[union-attr]
+            numbers = {known: array.reshape(()) for known in node.inputs if (array := constant(known)) is not None}
+            inputs = [editor.const(numbers[known]) if known in numbers else copies.get(known) for known in node.inputs]
             copies[node.outputs[0]] = editor.copy(node, *inputs)
         return copies[self.output]
 
@@ -93,7 +94,7 @@ def _is_pointwise_on(node: ir.Node, inside: list[ir.Value]) -> bool:
 
 @dataclass(frozen=True)
 class Projection:
-    """An ungrouped 2-D Conv, or a MatMul by a constant with its bias. `weight` is [out, in, height, width]."""
+    """An ungrouped 2-D Conv, or a matrix product by a constant with its bias. `weight` is [out, in, height, width]."""
 
     input: ir.Value
     output: ir.Value
@@ -105,11 +106,13 @@ class Projection:
 
     @classmethod
     def at(cls, node: ir.Node | None) -> "Projection | None":
-        if node is None or op_of(node) not in ("Conv", "MatMul"):
+        if node is None or op_of(node) not in PROJECTIONS:
             return None
         weight = constant(node.inputs[1])
         if weight is None or weight.dtype != np.float32:
             return None
+        if node.op_type == "Gemm":
+            return cls._from_gemm(node, weight)
         return cls._from_conv(node, weight) if node.op_type == "Conv" else cls._from_matmul(node, weight)
 
     @classmethod
@@ -128,6 +131,15 @@ class Projection:
         if weight.shape[2:] == (1, 1):
             geometry.pop("dilations", None)  # one tap has no spacing
         return cls(operand(node), node.outputs[0], weight, bias, True, geometry)
+
+    @classmethod
+    def _from_gemm(cls, node: ir.Node, weight: np.ndarray) -> "Projection | None":
+        weight = weight if attribute(node, "transB") else weight.T
+        bias = np.zeros(len(weight), np.float32) if optional(node, 2) is None else constant(node.inputs[2])
+        is_plain = not attribute(node, "transA") and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+        if not is_plain or bias is None or bias.shape != weight.shape[:1]:
+            return None
+        return cls(operand(node), node.outputs[0], weight[..., None, None], bias, False)
 
     @classmethod
     def _from_matmul(cls, node: ir.Node, weight: np.ndarray) -> "Projection | None":
@@ -165,9 +177,9 @@ def channels_read(view: View, channel_axis: int) -> np.ndarray:
     channels = np.array(remainder(view.offset // place, view.source_shape[channel_axis]))
     for _, index, (size, stride) in view.runs_by_source_axis():
         if index == channel_axis:
-            if not isinstance(size, int) or not isinstance(stride // place, int):
+            if not isinstance(size, int) or not isinstance(step := stride // place, int):
                 raise Declined("the channels read vary with the input size")
-            channels = np.add.outer(channels, np.arange(size) * (stride // place))
+            channels = np.add.outer(channels, np.arange(size) * step)
     if channels.dtype.kind != "i":
         raise Declined("the channels read vary with the input size")
     return channels.ravel()

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.attention import Attention, match_attention
-from mqa_deploy.graph_opt.dims import product
+from mqa_deploy.graph_opt.dims import magnitude, product
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, op_of, operand
 from mqa_deploy.graph_opt.passes import einsum, shape_arithmetic
@@ -53,3 +53,14 @@ def _describe(editor: Editor, attention: Attention, softmax: ir.Node) -> dict[st
         "bias": "yes" if attention.biases else "no",
         "state": "folded" if is_folded else "not folded",
     }
+
+
+def gflops(model: onnx.ModelProto, input_shape: tuple[int, ...]) -> float:
+    """Of the convolutions and matrix products, with a multiply-add counted as two."""
+    fixed = ir.from_proto(model)
+    fixed.graph.inputs[0].shape = ir.Shape(input_shape)
+    editor, total = Editor(fixed), 0.0
+    for node in [node for node in editor.graph if op_of(node) in ("Conv", "Gemm", "MatMul")]:
+        depth = editor.shape(operand(node, 1))[1:] if op_of(node) == "Conv" else editor.shape(operand(node))[-1:]
+        total += 2 * magnitude(product((*editor.shape(node.outputs[0]), *depth)))
+    return total / 1e9

@@ -22,6 +22,7 @@ from mqa_deploy.graph_opt.passes import (
     share_partition,
     slice_into_conv,
     split_projection,
+    stack_views,
     token_layers,
     transpose_before_concat,
     widen_depthwise,
@@ -30,7 +31,7 @@ from mqa_deploy.graph_opt.passes import (
 Target = Literal["tensorrt", "cpu", "onnxruntime"]
 TARGETS: tuple[Target, ...] = get_args(Target)
 
-NORMALISE = (shape_arithmetic.PASS, fold_constants.PASS, input_scaling.PASS, einsum.PASS)
+NORMALISE = (shape_arithmetic.PASS, fold_constants.PASS, input_scaling.PASS, einsum.PASS, stack_views.PASS)
 # What an export gets: fast on ONNX Runtime, and nothing that another target would have to undo.
 PORTABLE = (
     *NORMALISE,

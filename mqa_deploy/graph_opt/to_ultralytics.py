@@ -27,7 +27,7 @@ def to_ultralytics(model: onnx.ModelProto, manifest: Manifest) -> onnx.ModelProt
     editor = Editor(ir.from_proto(model))
     graph, pictures = editor.graph, editor.graph.inputs[0]
     distances, logits = graph.outputs
-    anchors, strides = _anchors(editor, *editor.shape(pictures)[1:3], manifest.strides)
+    anchors, strides = _anchors(editor, editor.shape(pictures)[1], editor.shape(pictures)[2], manifest.strides)
     near, far = (editor.slice(distances, {2: (start, 2)}) for start in (0, 2))
     first, second = editor.op("Sub", anchors, near), editor.op("Add", anchors, far)
     if manifest.head == "nms":

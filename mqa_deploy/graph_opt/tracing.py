@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.dims import at_most, slice_bounds
@@ -12,6 +13,7 @@ from mqa_deploy.graph_opt.nodes import (
     VIEW_OPS,
     Declined,
     attribute,
+    constant,
     made_by,
     only_reader,
     op_of,
@@ -49,9 +51,10 @@ def apply(editor: Editor, view: View, output: ir.Value) -> View:
         axis = attribute(node, "axis", 0) % rank
         start = sum(editor.shape(part)[axis] for part in node.outputs[: output.index()])
         return view.slice(axis, start, shape[axis])
-    if op == "Gather" and call.shape(1) in ((), (1,)):
-        axis, (index,) = attribute(node, "axis", 0) % rank, call.numbers(1)
-        return view.slice(axis, slice_bounds(index, index, view.shape[axis])[0], 1).reshape(shape)
+    if op == "Gather" and (indices := constant(node.inputs[1])) is not None and indices.size:
+        axis, first = attribute(node, "axis", 0) % rank, int(indices.flat[0])
+        if (indices.ravel() == first + np.arange(indices.size)).all() and (first >= 0 or indices.size == 1):
+            return view.slice(axis, slice_bounds(first, first, view.shape[axis])[0], indices.size).reshape(shape)
     if op == "Slice" and all(isinstance(step, int) and step > 0 for *_, step in call.slices()):
         for axis, start, end, step in call.slices():
             view = view.slice(axis, slice_bounds(start, end, view.shape[axis])[0], shape[axis], step)
@@ -73,7 +76,8 @@ def trace(editor: Editor, value: ir.Value, *, shared: bool = True, scaled: bool 
     steps: list[tuple[ir.Value, ir.Value, float | None]] = []
     while True:
         node = made_by(value, *VIEW_OPS)
-        source, factor = (scaled and scaling(value.producer())) or (node and operand(node), None)
+        by_factor = scaling(value.producer()) if scaled else None
+        source, factor = by_factor or (operand(node) if node else None, None)
         if source is None or (not shared and node and len(node.outputs) > 1):
             break
         steps.insert(0, (source, value, factor))

@@ -12,6 +12,7 @@ import yaml
 
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.runtime.images import picture_size
 from mqa_deploy.runtime.sources import find_files
 
 SPLIT_SPELLINGS = {"val": ("val", "valid", "validation")}
@@ -219,3 +220,13 @@ def _classes_of_categories(coco: dict[str, Any], names: tuple[str, ...], path: P
         return {id_: position for position, id_ in enumerate(sorted(categories))}
     unknown = sorted(categories[id_] for id_ in used if categories[id_] not in index)
     raise DeployError(f"{path} has classes that the model lacks: {', '.join(unknown[:5])}. Use the model's names.")
+
+
+def size_distribution(dataset: Dataset, imgsz: int) -> dict[str, int]:
+    """Labelled objects by COCO's size classes, measured as the network sees them: with the longest side at `imgsz`."""
+    areas = []
+    for image in dataset.images:
+        size = picture_size(image)
+        areas += list(dataset.truth(image, size, len(dataset.names or ()) or 1 << 30).area * (imgsz / max(size)) ** 2)
+    counts = np.histogram(areas, [0, 32**2, 96**2, np.inf])[0]
+    return dict(zip(("small", "medium", "large"), counts.tolist(), strict=True))

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -55,3 +55,16 @@ def plot_precision_recall(accuracy: Accuracy, path: Path) -> None:
         for text in axes.legend(loc="lower left").get_texts():
             if file := font_file_for(text.get_text()):
                 text.set_fontproperties(Path(file))
+
+
+def plot_trade_off(points: Sequence[tuple[str, float, float, float, bool]], title: str, path: Path) -> None:
+    """Each point is (name, milliseconds, mAP, its spread, whether it is on the Pareto front)."""
+    with figure(path) as axes:
+        front = sorted((ms, score) for _, ms, score, _, is_best in points if is_best)
+        axes.plot(*zip(*front, strict=True), color="tab:blue", linewidth=1, linestyle="--")
+        for name, ms, score, spread, is_best in points:
+            axes.errorbar(ms, score, spread, fmt="o", color="tab:blue" if is_best else "0.5", capsize=3)
+            axes.annotate(name, (ms, score), xytext=(5, 5), textcoords="offset points", fontsize=8)
+        axes.margins(0.18)
+        axes.set(xlabel="Frame to boxes, ms", ylabel="mAP50-95")
+        axes.set_title(title, fontsize=9)

@@ -16,6 +16,8 @@ class MobileMQA(nn.Module):
 
     `merge="scrambled"` reproduces a widely copied listing that reads each window's [tokens, channels] result as
     [channels, tokens]. Weights trained with one merge give wrong answers with the other.
+
+    With `residual`, the block is a branch beside its input, and starts at zero so that it changes nothing.
     """
 
     def __init__(
@@ -27,6 +29,8 @@ class MobileMQA(nn.Module):
         qkv_bias: bool = True,
         *,
         merge: Merge = "intended",
+        dw_kernel: int = 3,
+        residual: bool = False,
     ) -> None:
         super().__init__()
         self.inner_dim = max(inc // 2, 16 * num_heads)
@@ -39,19 +43,34 @@ class MobileMQA(nn.Module):
             raise ValueError(f"MobileMQA got win_size={win_size}; expected 1 or more")
         if merge not in ("intended", "scrambled"):
             raise ValueError(f"MobileMQA got merge={merge!r}; expected 'intended' or 'scrambled'")
-        self.num_heads, self.win_size, self.merge = num_heads, win_size, merge
+        if dw_kernel < 1 or dw_kernel % 2 == 0:
+            raise ValueError(f"MobileMQA got dw_kernel={dw_kernel}; expected an odd size, such as 3, 5 or 7")
+        if residual and inc != ouc:
+            raise ValueError(f"MobileMQA got {inc} channels in and {ouc} out; a residual needs them equal")
+        self.num_heads, self.win_size, self.merge, self.residual = num_heads, win_size, merge, residual
         self.head_dim = self.inner_dim // num_heads
         self.scale = self.head_dim**-0.5
         self.q = nn.Conv2d(inc, self.inner_dim, 1, bias=qkv_bias)
         self.k = nn.Conv2d(inc, self.head_dim, 1, bias=qkv_bias)
         self.v = nn.Conv2d(inc, self.head_dim, 1, bias=qkv_bias)
-        self.v_dw = nn.Conv2d(self.head_dim, self.head_dim, 3, padding=1, groups=self.head_dim, bias=qkv_bias)
+        self.v_dw = nn.Conv2d(
+            self.head_dim, self.head_dim, dw_kernel, padding=dw_kernel // 2, groups=self.head_dim, bias=qkv_bias
+        )
         self.proj = nn.Conv2d(self.inner_dim, ouc, 1, bias=qkv_bias)
         self.act = nn.GELU()
         for projection in (self.q, self.k, self.v, self.proj):
             nn.init.normal_(projection.weight, std=0.02)
             if projection.bias is not None:
                 nn.init.zeros_(projection.bias)
+        if residual:
+            nn.init.zeros_(self.proj.weight)
+
+    @property
+    def window(self) -> int:
+        return self.win_size
+
+    def set_window(self, size: int) -> None:
+        self.win_size = size
 
     def forward(self, x: Tensor) -> Tensor:
         size, tokens = self.win_size, self.win_size**2
@@ -66,4 +85,5 @@ class MobileMQA(nn.Module):
         else:
             windows = attended.reshape(-1, tokens, self.inner_dim)
         maps = reassemble(windows, size, padded.shape[2], padded.shape[3])
-        return self.act(self.proj(maps[:, :, : x.shape[2], : x.shape[3]]))
+        out = self.act(self.proj(maps[:, :, : x.shape[2], : x.shape[3]]))
+        return x + out if self.residual else out

@@ -6,14 +6,19 @@ import subprocess
 import warnings
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 
 import cv2
 import numpy as np
 
+from mqa_deploy.errors import DeployError
+from mqa_deploy.files import write_files
 from mqa_deploy.runtime.detections import Detections
 
 # Fonts with wide coverage that Windows and macOS ship. Elsewhere fontconfig is asked.
 SYSTEM_FONTS = ("msyh.ttc", "malgun.ttf", "Arial Unicode.ttf")
+
+WRITABLE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 
 Colour = tuple[int, int, int]
 
@@ -21,18 +26,34 @@ Colour = tuple[int, int, int]
 def draw(image: np.ndarray, found: Detections, colour: Colour | None = None) -> np.ndarray:
     """A BGR copy of `image` with boxes and labels, coloured by class unless `colour` is given."""
     canvas = image.copy() if image.shape[2:] == (3,) else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
-    thickness = max(round(sum(canvas.shape[:2]) / 700), 1)
     rows = zip(found.xyxy.round().astype(int).tolist(), found.confidence, found.class_id.tolist(), strict=True)
     for (left, top, right, bottom), confidence, class_id in reversed(list(rows)):
-        shade, size = colour or _class_colour(class_id), 8 + 4 * thickness
-        cv2.rectangle(canvas, (left, top), (right, bottom), shade, thickness)
-        name = _glyphs(found.names[class_id], size)
-        parts = [_glyphs(f"class {class_id}", size) if name is None else name, _glyphs(f"{confidence:.2f}", size)]
-        ink = np.hstack([part for part in parts if part is not None])
-        y, x = max(top - len(ink), 0), max(min(left, canvas.shape[1] - ink.shape[1]), 0)
-        patch = canvas[y : y + len(ink), x : x + ink.shape[1]]
-        patch[:] = (1 - ink[: patch.shape[0], : patch.shape[1], None]) * shade
+        shade, name = colour or _class_colour(class_id), found.names[class_id]
+        cv2.rectangle(canvas, (left, top), (right, bottom), shade, _thickness(canvas))
+        name = f"class {class_id}" if _glyphs(name, 12) is None else name
+        write_label(canvas, [name, f"{confidence:.2f}"], (left, top), shade)
     return canvas
+
+
+def write_label(canvas: np.ndarray, words: list[str], corner: tuple[int, int], ground: Colour) -> None:
+    """Black text whose bottom left is at `corner`, moved inside the picture if need be."""
+    ink = np.hstack([part for text in words if (part := _glyphs(text, 8 + 4 * _thickness(canvas))) is not None])
+    y, x = max(corner[1] - len(ink), 0), max(min(corner[0], canvas.shape[1] - ink.shape[1]), 0)
+    patch = canvas[y : y + len(ink), x : x + ink.shape[1]]
+    patch[:] = (1 - ink[: patch.shape[0], : patch.shape[1], None]) * ground
+
+
+def check_picture_name(path: Path) -> None:
+    if path.suffix.lower() not in WRITABLE_SUFFIXES:
+        raise DeployError(f"The output is named {path.name}; expected a name ending in {', '.join(WRITABLE_SUFFIXES)}.")
+
+
+def write_picture(path: Path, image: np.ndarray) -> None:
+    write_files({path: cv2.imencode(path.suffix.lower(), image)[1].tobytes()}, durable=False)
+
+
+def _thickness(canvas: np.ndarray) -> int:
+    return max(round(sum(canvas.shape[:2]) / 700), 1)
 
 
 @lru_cache(maxsize=1024)

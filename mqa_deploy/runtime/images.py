@@ -106,10 +106,22 @@ def _from_array(array: np.ndarray, channels: int, rgb: bool) -> np.ndarray:
     if image.shape[2] > 4:
         advice = " It looks channels-first: pass array.transpose(1, 2, 0)." if image.shape[0] <= 4 else ""
         raise DeployError(f"The array has shape {array.shape}; expected 1 to 4 channels on the last axis.{advice}")
-    check_size(*image.shape[:2], "The array")
+    check_size(image.shape[0], image.shape[1], "The array")
     if image.dtype != np.uint8:
         image = (image >> 8).astype(np.uint8)
     if image.shape[2] == 2:  # grey with alpha
         image = image[..., :1]
     conversion = _CONVERSIONS.get((image.shape[2], channels, rgb))
     return image if conversion is None else np.atleast_3d(cv2.cvtColor(image, conversion))
+
+
+def picture_size(path: os.PathLike[str]) -> tuple[int, int]:
+    """(height, width) after EXIF rotation, from the file's header alone."""
+    from PIL import ExifTags, Image
+
+    try:
+        with Image.open(os.fspath(path)) as image:
+            is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return image.size if is_sideways else image.size[::-1]
+    except OSError as error:
+        raise DeployError(f"{path} is damaged or not a picture. Remove or replace it.") from error

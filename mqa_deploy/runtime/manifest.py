@@ -86,7 +86,8 @@ class Manifest:
                     "Upgrade mqa-deploy."
                 )
             del fields["format_version"]
-            return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+            fields.update({key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
+            return cls(**fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DeployError(
                 f"The manifest in {origin} is damaged or not ours ({type(error).__name__}: {brief(error)}). "

@@ -16,16 +16,17 @@ from mqa_deploy.engine.int8.structure import Partition, Site, is_plain_conv, mov
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import VIEW_OPS, attribute, constant, op_of, operands, optional
 
-# Full equalisation would move all of the imbalance into the weights; half of it measured best.
-STRENGTH = 0.5
-MAX_GAIN = 16
+# Full equalisation would move all of the imbalance into the weights; a little over half measured best.
+STRENGTH = 0.6
+QUIETEST = 1 / 100
 FIXED = "fixed"
 
 
 def equalise(editor: Editor, sites: list[Site], statistics: Statistics) -> dict[str, np.ndarray]:
     """Rewrite the graph in place, and return each changed tensor's gains by its name."""
     by_name = ir.convenience.create_value_mapping(editor.graph)
-    ties, channels = Partition(), {}
+    ties = Partition()
+    channels: dict[ir.Value, list[Hashable]] = {}
     for site in sites:
         for name in site.tensors if not site.is_picture else ():
             _channels_of(editor, by_name[name], channels, ties)
@@ -36,13 +37,14 @@ def equalise(editor: Editor, sites: list[Site], statistics: Statistics) -> dict[
         is_pinned |= ids[0] == (value, 0) and op_of(value.producer()) in VIEW_OPS
         for channel in ids if is_pinned else ():
             ties.join(channel, FIXED)
-    for value, ids in channels.items():
-        if seen := statistics.ranges.get(value.name or ""):
-            for channel, peak in zip(ids, seen.peak_sum / seen.peak_sum.max(initial=1e-12), strict=True):
+    for site in (site for site in sites if not site.is_picture):
+        loudest = max(statistics.ranges[name].peak.max(initial=1e-12) for name in site.tensors)
+        for name in site.tensors:
+            for channel, peak in zip(channels[by_name[name]], statistics.ranges[name].peak / loudest, strict=True):
                 peaks[ties.find(channel)] = max(peaks[ties.find(channel)], peak)
     peaks[ties.find(FIXED)] = 1
     gains = {
-        value: np.array([max(peaks[ties.find(channel)], MAX_GAIN**-2) ** -STRENGTH for channel in ids], np.float32)
+        value: np.array([max(peaks[ties.find(channel)], QUIETEST) ** -STRENGTH for channel in ids], np.float32)
         for value, ids in channels.items()
     }
     named = {value.name or "": gain for value, gain in gains.items()}

@@ -63,10 +63,11 @@ class Quantiser:
     def quantise(self, sites: list[Site]) -> onnx.ModelProto:
         """Q/DQ pairs on the given sites' tensors, and INT8 weights for their convolutions. Biases stay in float."""
         editor = Editor(ir.from_proto(self.float_model))
-        convs = {name for site in sites for name in site.convs}
+        convs = {name: self._grid(site).shift for site in sites for name in site.convs}
         for node in editor.graph:
             if node.name in convs:
-                set_weights(editor, node, *self._rounded[node.name])
+                weight, bias = self._rounded[node.name]
+                set_weights(editor, node, weight, bias + convs[node.name] * weight.sum(axis=(1, 2, 3)))
         for site in sites:
             place_pairs(editor, site, self._grid(site), self._scheme.symmetric)
         for name, value in ir.convenience.create_value_mapping(editor.graph).items():
@@ -82,15 +83,23 @@ class Quantiser:
     def with_noise_at(self, site: Site) -> onnx.ModelProto:
         """The float graph with one site's tensors rounded: a quick stand-in for quantising that site alone."""
         editor = Editor(ir.from_proto(self.float_model))
-        place_pairs(editor, site, self._grid(site), for_tensorrt=False)
+        scale, zero, shift = self._grid(site)
+        same_grid = Grid(scale, np.array(-round(shift / float(scale)), np.int8)) if shift else Grid(scale, zero)
+        place_pairs(editor, site, same_grid, for_tensorrt=False)
         editor.graph.sort()
         return ir.to_proto(editor.model)
 
     def _grid(self, site: Site) -> Grid:
-        symmetric = self._scheme.symmetric
+        """Activations are almost all positive, so a signed grid would waste half its levels. Where no reader pads
+        the tensor, it is centred first."""
+        (low, high), symmetric = self._ranges[site], self._scheme.symmetric
+        shift = (low + high) / 2 if symmetric and not site.is_zero_padded else 0.0
         limits = np.array((-127, 127), np.int8) if symmetric else np.array((0, 255), np.uint8)
-        zero, scale = compute_scale_zp(*map(np.array, (*np.float32(self._ranges[site]), *limits)), symmetric)
-        return scale, zero
+        bounds = np.array((low - shift, high - shift), np.float32)
+        zero, scale = compute_scale_zp(*map(np.array, (*bounds, *limits)), symmetric)
+        if shift:  # a whole number of steps, so that 0, where most activations lie, stays on the grid
+            shift = round(shift / float(scale)) * float(scale)
+        return Grid(scale, zero, shift)
 
 
 def _quantise_weights(model: onnx.ModelProto, weights: list[str | None], scheme: Scheme) -> onnx.ModelProto:

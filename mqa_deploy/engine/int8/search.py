@@ -22,7 +22,7 @@ from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.manifest import INPUT, LOGITS, Manifest
 
 MIN_PICTURES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
-SENSITIVITY_PICTURES = 10
+SENSITIVITY_PICTURES = 16
 # The share of the arithmetic to keep in INT8, attempt by attempt. Below half, INT8 gains too little to be worth it.
 SHARES = (0.91, 0.8, 0.65, 0.5)
 
@@ -67,7 +67,7 @@ def quantise_within(
             yield letterboxed(load_image(path, manifest.channels), manifest)
 
     quantiser = Quantiser(model, scheme, pictures(calibration, "Calibrating on"))
-    busiest = _busiest(model, list(pictures(calibration[: 4 * SENSITIVITY_PICTURES], "Looking at")))
+    busiest = _busiest(model, list(pictures(calibration[: 3 * SENSITIVITY_PICTURES], "Looking at")))
     sensitivity = measure_sensitivity(quantiser, busiest, progress)
     failures = ["too few of its layers can be quantised"]
     for attempt, least in enumerate(SHARES):

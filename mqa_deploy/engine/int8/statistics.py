@@ -20,16 +20,18 @@ BLOCK = 1152
 
 @dataclass
 class ChannelRange:
-    """For each channel: its extremes, and the sum over pictures of its largest magnitude."""
+    """Each channel's extremes."""
 
     low: np.ndarray
     high: np.ndarray
-    peak_sum: np.ndarray
 
     def add(self, maps: np.ndarray) -> None:
         low, high = maps.min(axis=(0, 2, 3)), maps.max(axis=(0, 2, 3))
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-        self.peak_sum = self.peak_sum + np.maximum(high, -low)
+
+    @property
+    def peak(self) -> np.ndarray:
+        return np.maximum(self.high, -self.low)
 
 
 class PatchMoments:
@@ -78,7 +80,7 @@ class Statistics:
 def gather(model: onnx.ModelProto, editor: Editor, sites: list[Site], pictures: Iterable[np.ndarray]) -> Statistics:
     tensors = [name for site in sites for name in site.tensors]
     convs = {name for site in sites for name in site.convs}
-    ranges = {name: ChannelRange(*np.zeros((3, 1), np.float32)) for name in tensors}
+    ranges = {name: ChannelRange(*np.zeros((2, 1), np.float32)) for name in tensors}
     patches = {
         node.name or "": PatchMoments(node, operand(node, 1).shape.numpy())  # type: ignore[union-attr]
         for node in editor.graph

@@ -23,6 +23,8 @@ class Site:
     share: float
     """Of all the convolutions' arithmetic."""
     is_picture: bool
+    is_zero_padded: bool
+    """Whether a reader pads it, and so needs 0 to mean 0."""
 
 
 class Partition:
@@ -100,6 +102,9 @@ def find_sites(editor: Editor, grouped_convs: bool = True) -> list[Site]:
                 movers=tuple(node.name or "" for node in inside),
                 convs=tuple(node.name or "" for node in readers),
                 share=sum(shares[node.name or ""] for node in readers),
+                is_zero_padded=any(
+                    any(attribute(node, "pads", ())) or "SAME" in attribute(node, "auto_pad", "") for node in readers
+                ),
                 is_picture=all(_holds_pixels(value) for value in values),
             )
         )

@@ -4,10 +4,12 @@ Before: Reshape -> Transpose -> Reshape -> Reshape -> Transpose -> Slice
 After:  at most one reordering and one cut; often nothing, as when a partition meets its own reverse
 """
 
+from contextlib import suppress
+
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.nodes import RESHAPES, VIEW_OPS, attribute, made_by, only_reader, op_of, operand
+from mqa_deploy.graph_opt.nodes import RESHAPES, VIEW_OPS, Declined, attribute, made_by, only_reader, op_of, operand
 from mqa_deploy.graph_opt.realise import TO_NCHW, TO_NHWC, feeds_convolutions, feeds_matmul, is_feature_map, realise
 from mqa_deploy.graph_opt.tracing import apply, is_view_of, trace, whole
 
@@ -22,13 +24,17 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
     if not before:
         return False
     result = realise(editor, view, value)
-    after, end = [], result
+    after: list[ir.Node] = []
+    end = result
     while end is not view.source and (made := end.producer()):
         after.insert(0, made)
         end = operand(made)
     if _cost(editor, after, value) >= _cost(editor, before, value):
         return False
     editor.replace(value, result)
+    if last := made_by(result, *VIEW_OPS):  # what is left may now join the chain before it
+        with suppress(Declined):
+            _rewrite(editor, last)
     return True
 
 

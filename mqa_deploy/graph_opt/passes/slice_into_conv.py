@@ -40,7 +40,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
         raise Declined("a convolution would do more than twice its work")
     for conv in convs:
         weight = np.zeros((len(conv.weight), total, *conv.weight.shape[2:]), np.float32)
-        np.add.at(weight, (slice(None), channels[conv.input]), conv.weight)
+        np.add.at(weight.swapaxes(0, 1), channels[conv.input], conv.weight.swapaxes(0, 1))
         editor.replace(conv.output, replace(conv, weight=weight).apply(editor, source))
     for join, start in joins.items():
         values = operands(join)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from mqa_deploy.graph_opt.dims import remainder
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Activation, Projection, channels_read
+from mqa_deploy.graph_opt.layers import PROJECTIONS, Activation, Projection, channels_read
 from mqa_deploy.graph_opt.nodes import Declined
 from mqa_deploy.graph_opt.realise import realise
 from mqa_deploy.graph_opt.tracing import leaves, trace
@@ -64,6 +64,6 @@ def _on_part(editor: Editor, view: View, part: ir.Value, channel_axis: int) -> V
     return View(part, editor.shape(part), tuple(map(coalesce, axes)), view.crops, offset)
 
 
-PASS = Pass("split projections", {"Conv", "MatMul"}, partial(_rewrite, views_too=True))
+PASS = Pass("split projections", PROJECTIONS, partial(_rewrite, views_too=True))
 # For TensorRT, where the copy that cuts windows takes Q, K and V apart at no further cost.
-PLAIN_PASS = Pass("split projections", {"Conv", "MatMul"}, partial(_rewrite, views_too=False))
+PLAIN_PASS = Pass("split projections", PROJECTIONS, partial(_rewrite, views_too=False))

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from mqa_deploy.graph_opt.dims import at_most
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Activation, Projection
+from mqa_deploy.graph_opt.layers import PROJECTIONS, Activation, Projection
 from mqa_deploy.graph_opt.nodes import (
     POINTWISE,
     RESHAPES,
@@ -63,7 +63,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
     axis = next((layer.axis for layer in layers if layer.axis is not None), None)
     if axis is None:
         view = trace(editor, start, shared=False).view
-        if not view.is_reordered or not view.is_whole or only_reader(start) is None:
+        if not view.is_reordered or not view.is_whole:
             return False
         editor.replace(end, realise(editor, replace(view, source=_run(layers, view.source, 0))))
         return True
@@ -208,4 +208,4 @@ def _roll(editor: Editor, concat: ir.Node, axis: int) -> Move | None:
     return Move(source, output, axis, axis, True, repeat)
 
 
-PASS = Pass("move token layers", POINTWISE | {"Conv", "MatMul", "LayerNormalization"}, _rewrite)
+PASS = Pass("move token layers", POINTWISE | PROJECTIONS | {"LayerNormalization"}, _rewrite)

@@ -15,7 +15,7 @@ from mqa_deploy.graph_opt.nodes import Declined, attribute, constant, made_by, o
 def _rewrite(editor: Editor, node: ir.Node) -> bool:
     *plain, last = operands(node)
     depthwise = made_by(last, "Conv")
-    weight = depthwise and constant(depthwise.inputs[1])
+    weight = constant(depthwise.inputs[1]) if depthwise else None
     if depthwise is None or weight is None or weight.ndim != 4 or attribute(depthwise, "group", 1) != len(weight):
         return False
     siblings = [Projection.before(value) for value in (*plain, operand(depthwise))]

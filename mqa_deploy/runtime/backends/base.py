@@ -152,7 +152,7 @@ class RecentCache(Generic[T]):
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
-            making, slot = self._entries[key] = self._entries.pop(key, None) or (threading.Lock(), [])
+            making, slot = self._entries[key] = self._entries.pop(key, (threading.Lock(), []))
             if len(self._entries) > self._size:
                 self._entries.popitem(last=False)
         with making:

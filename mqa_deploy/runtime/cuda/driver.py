@@ -87,7 +87,7 @@ class PinnedMemory:
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         host = int(call("cuMemHostAlloc", size, api().CU_MEMHOSTALLOC_DEVICEMAP))
-        self._bytes = (ctypes.c_uint8 * size).from_address(host)
+        self._bytes: Any = (ctypes.c_uint8 * size).from_address(host)
         gpu.owns(self._bytes, "cuMemFreeHost", host)
         self.host, self.size, self.address = host, size, int(call("cuMemHostGetDevicePointer", host, 0))
 

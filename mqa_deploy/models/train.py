@@ -1,0 +1,106 @@
+"""The training recipe for a model with our blocks."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from ultralytics.nn.tasks import torch_safe_load
+
+from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.models import MobileMQA, WindowAttention
+from mqa_deploy.models.graft import MAX_WINDOW
+from mqa_deploy.models.trainer import SCHEDULE_KEY, AttentionTrainer, Schedule, block_layers, no_downloads
+
+RECIPE: dict[str, Any] = {
+    "epochs": 300,
+    "batch": 16,
+    "optimizer": "AdamW",
+    "lr0": 1e-3,
+    "lrf": 0.01,
+    "cos_lr": True,
+    "weight_decay": 5e-4,
+    "warmup_epochs": 3,
+    "warmup_bias_lr": 1e-6,
+    "mosaic": 0.5,
+    "scale": 0.3,
+    "fliplr": 0.5,
+}
+FROZEN_EPOCHS = 20
+
+
+def train(
+    model: PathLike,
+    data: PathLike,
+    *,
+    frozen_epochs: int | None = None,
+    block_lr: float = 1.0,
+    windows: Sequence[tuple[int, int | None]] = (),
+    **settings: Any,
+) -> Path:
+    """Train a checkpoint or a model YAML, and return best.pt. `settings` are Ultralytics' own.
+
+    `windows` holds (size, epochs) steps; the last step's epochs are None, as it lasts to the end.
+    """
+    is_yaml = Path(model).suffix.lower() in (".yaml", ".yml")
+    checkpoint = None if is_yaml else load_checkpoint(model)
+    overrides = {**RECIPE, "imgsz": max(checkpoint.imgsz) if checkpoint else 640, **settings}
+    starts = [0, *accumulate(epochs or 0 for _, epochs in windows[:-1])]
+    is_valid = all(epochs for _, epochs in windows[:-1]) and all(0 < size <= MAX_WINDOW for size, _ in windows)
+    if windows and (not is_valid or windows[-1][1] or starts[-1] >= overrides["epochs"]):
+        raise DeployError("Expected a window schedule such as 14:50,8, whose last window starts before the last epoch.")
+    if not block_lr > 0 or (frozen_epochs or 0) < 0:
+        raise DeployError(f"Got --block-lr {block_lr} and --freeze-epochs {frozen_epochs}; neither can be negative.")
+    trainer = _trainer({**overrides, "model": str(model), "data": str(Path(data).expanduser().absolute())})
+    base = checkpoint.model if checkpoint else None
+    try:
+        trainer.model = trainer.get_model(base.yaml if base else str(model), base)
+    except (ValueError, KeyError, FileNotFoundError) as error:
+        raise DeployError(f"Could not build {model} ({type(error).__name__}: {brief(error)}).") from error
+    new_layers = block_layers(trainer.model)
+    if frozen_epochs is None:
+        frozen_epochs = usual_frozen_epochs(overrides["epochs"]) if base and new_layers else 0
+    if (frozen_epochs or windows) and not new_layers:
+        raise DeployError(f"{model} has none of our blocks to train first. Add some: mqa-deploy graft {model}")
+    if checkpoint and checkpoint.names != tuple(trainer.data["names"].values()):
+        new_layers.append(len(trainer.model.model) - 1)  # a head for other classes is new too
+    steps = [[start, size] for start, (size, _) in zip(starts, windows, strict=False)]
+    trainer.model.yaml[SCHEDULE_KEY] = asdict(Schedule(frozen_epochs, new_layers, block_lr, steps))
+    return _run(trainer)
+
+
+def usual_frozen_epochs(epochs: int) -> int:
+    return min(FROZEN_EPOCHS, -(-epochs // 2))
+
+
+def resume(last: PathLike, **settings: Any) -> Path:
+    """Carry on an interrupted run from its last.pt, with the schedule that it was started with."""
+    path = existing_file(last, "the last.pt of an interrupted run")
+    if not load_checkpoint(path).is_resumable:
+        raise DeployError(f"{path} is from a finished run. To train it further, leave out --resume.")
+    try:
+        # Ultralytics will unpickle it freely, so first see that it holds nothing but a model and numbers.
+        with torch.serialization.safe_globals([MobileMQA, WindowAttention]):
+            torch_safe_load(path, safe_only=True)
+    except TypeError as error:
+        raise DeployError(f"{path} holds more than a model and its training state, so it is not resumed.") from error
+    return _run(_trainer({**settings, "model": str(path), "resume": str(path)}))
+
+
+def _trainer(overrides: dict[str, Any]) -> AttentionTrainer:
+    try:
+        with no_downloads():
+            return AttentionTrainer(overrides=overrides)
+    except (SyntaxError, ValueError, TypeError) as error:  # how Ultralytics refuses a setting
+        raise DeployError(
+            f"Ultralytics refused a setting: {brief(error).partition(' Arguments received')[0]}"
+        ) from error
+
+
+def _run(trainer: AttentionTrainer) -> Path:
+    trainer.train()
+    return trainer.best if trainer.best.exists() else trainer.last

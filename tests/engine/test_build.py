@@ -1,0 +1,164 @@
+"""Real TensorRT-RTX and OpenVINO builds. Faults 11, 13, 14, 15 and 22."""
+
+import json
+import shutil
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import onnx
+import pytest
+from ultralytics import YOLO
+
+from mqa_deploy import DeployError, Detector
+from mqa_deploy.build import TensorRTOptions, build_engine
+from mqa_deploy.engine import checks, cpu, tensorrt, tensorrt_builder
+from mqa_deploy.engine.fp16 import HalfGraph, to_fp16
+from mqa_deploy.engine.kernels import from_inspector
+from mqa_deploy.engine.tensorrt_builder import Builder
+from mqa_deploy.graph_opt import optimize
+from mqa_deploy.models import MobileMQA, WindowAttention
+from mqa_deploy.onnx_files import read_manifest
+from mqa_deploy.progress import silent
+from mqa_deploy.runtime.tensorrt_library import Library
+from tests.support.compare import assert_like_ultralytics
+from tests.support.graphs import randomised, to_onnx
+from tests.support.spellings import MultiQuery, Swin, between_convs
+
+SM86 = TensorRTOptions(sm=86)
+
+
+def test_a_real_fp16_engine(rtx, onnx_file, tmp_path):
+    steps, output, graph = [], tmp_path / "模型.engine", tmp_path / "graph.onnx"
+    built = build_engine(onnx_file, output, precision="fp16", tensorrt=SM86, save_onnx=graph, progress=steps.append)
+    assert not built.was_run and "Jetson" in built.notes[0] and any("Building the engine: " in step for step in steps)
+    assert built.manifest.build["precision_share"] > 0.99
+    assert [sum(kernel.is_attention for kernel in profile) for profile in built.kernels] == [3, 3]
+    assert output.read_bytes()[:4] == b"ftrt"  # a plain plan, with nothing in front
+    assert json.loads((tmp_path / "模型.engine.json").read_bytes())["build"]["module"] == "tensorrt_rtx"
+    again = build_engine(graph, tmp_path / "again.engine", tensorrt=SM86)
+    assert (again.manifest.precision, again.manifest.build["kernels"]) == ("fp16", built.manifest.build["kernels"])
+
+
+def test_an_fp32_engine_is_not_passed_off_as_fp16(rtx, onnx_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorrt, "to_fp16", lambda model, _: HalfGraph(model, []))
+    with pytest.raises(DeployError, match="only 0% of the engine's convolution arithmetic"):
+        build_engine(onnx_file, tmp_path / "m.engine", precision="fp16", tensorrt=SM86)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        MobileMQA(64, 64),
+        MobileMQA(64, 64, merge="scrambled"),
+        WindowAttention(64, 7, 4),
+        WindowAttention(64, 8, 4, shift=True),
+        MultiQuery(64, (7, 7), "einops", "einsum"),
+        Swin(64, (7, 7), shift=3, mask=-1e9),
+    ],
+    ids=["mqa", "scrambled", "window", "shifted", "einops", "swin"],
+)
+def test_a_window_block_has_one_copy_in_one_fused_kernel_and_one_copy_out(rtx, block):
+    shape = (1, 64, 20, 20)
+    model = optimize(to_onnx(randomised(between_convs(block, 64)), shape), "tensorrt").model
+    half = to_fp16(model, [{"x": np.ones(shape, np.float32)}]).model
+    _, (kernels,) = Builder(SM86).build(half, [], "fp16", (), silent)
+    letters = "".join(
+        "A" if k.is_attention else "C" if k.name.startswith(("__myl_Corr", "/")) else "-" for k in kernels
+    )
+    assert letters.strip("-").replace("C", "") in ("-A-", "A-", "-A", "A"), letters
+
+
+def test_bad_options_are_refused_before_any_work(rtx, onnx_file, tmp_path):
+    for arguments, cause in [
+        ({"tensorrt": TensorRTOptions(sm=87)}, "on that device"),
+        ({"tensorrt": TensorRTOptions(sm=86, dla=0)}, "no DLA"),
+        ({"tensorrt": TensorRTOptions(sm=86, profiles=[(640, 640)])}, "up to 256x256"),
+        ({"target": "cpu", "precision": "fp16"}, "no FP16"),
+        ({"target": "cpu", "tensorrt": SM86}, "for TensorRT"),
+        ({"precision": "int8"}, "--data"),
+        ({"save_onnx": onnx_file}, "would overwrite"),
+        ({"output": tmp_path / "m.cpu"}, r"ending in \.engine"),
+    ]:
+        with pytest.raises(DeployError, match=cause):
+            build_engine(onnx_file, **arguments)
+
+
+def test_with_no_tensorrt_the_error_names_both_ways_on(onnx_file, monkeypatch):
+    monkeypatch.setattr(tensorrt_builder, "find_library", lambda _: None)
+    with pytest.raises(DeployError, match=r"pip install tensorrt.*--target cpu"):
+        build_engine(onnx_file, precision="fp16")
+
+
+def test_a_weakly_typed_builder_gets_flags_pins_and_the_timing_cache(onnx_file, tmp_path, monkeypatch):
+    """A mock shaped like TensorRT 8.6: it shows what we ask for, not what TensorRT does."""
+    trt = MagicMock(__version__="8.6.2", ILogger=type("ILogger", (), {}))
+    trt.NetworkDefinitionCreationFlag = SimpleNamespace(EXPLICIT_BATCH=0)
+    del trt.IProgressMonitor
+    builder, layers = trt.Builder.return_value, [MagicMock(num_outputs=1), MagicMock(num_outputs=1)]
+    config, network = builder.create_builder_config.return_value, builder.create_network.return_value
+    layers[0].name, layers[0].get_output.return_value.dtype = "loud", trt.float32
+    network.num_layers, network.get_layer, config.add_optimization_profile.return_value = 2, layers.__getitem__, 0
+    builder.build_serialized_network.return_value, config.get_timing_cache().serialize.return_value = b"plan", b"cache"
+    inspector = trt.Runtime().deserialize_cuda_engine().create_engine_inspector()
+    inspector.get_engine_information.return_value = '{"Layers": []}'
+    monkeypatch.setattr(tensorrt_builder, "_choose_library", lambda *_: Library("tensorrt", trt))
+    model = onnx.load(onnx_file)
+    old = Builder(TensorRTOptions(timing_cache=tmp_path / "timings", workspace_mib=64))
+    assert old.build(model, old.shape_ranges(read_manifest(model)), "int8", ["loud"], silent)[0] == b"plan"
+    flags = {call.args[0] for call in config.set_flag.call_args_list}
+    assert flags == {trt.BuilderFlag.FP16, trt.BuilderFlag.INT8, trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS}
+    assert layers[0].precision is trt.float32 and not layers[1].set_output_type.called
+    builder.create_network.assert_called_with(1)
+    assert (tmp_path / "timings").read_bytes() == b"cache"
+    model.opset_import[0].version = 19
+    with pytest.raises(DeployError, match="reads up to 17"):
+        old.build(model, [], "fp16", [], silent)
+
+
+def test_an_inspectors_listing_is_read():
+    tensor = {"Dimensions": [1, 8, 4, 4], "Format/Datatype": "Channel major FP16 format where channel % 8 == 0"}
+    layer = {
+        "LayerType": "CaskConvolution",
+        "Inputs": [tensor],
+        "Outputs": [tensor],
+        "Metadata": "[ONNX Layer: /a/Conv]",
+    }
+    layers = [{**layer, "Name": "/a/Conv + PWN"}, {**layer, "Name": "/a/Conv [profile 1] + PWN"}]
+    ((first,), (_,)) = from_inspector(json.dumps({"Layers": layers}))
+    assert (first.precision, first.nodes, first.bytes_moved) == ("fp16", ("/a/Conv",), 512)
+
+
+def test_a_cpu_engine_is_run_timed_and_folded(onnx_file, tmp_path):
+    built = build_engine(onnx_file, tmp_path / "m.cpu", target="cpu")
+    assert built.was_run and built.error < checks.ALLOWED_ERROR[built.manifest.precision]
+    assert list(built.latency_ms) == [built.manifest.precision]
+    assert [block["state"] for block in built.manifest.build["attention"]] == ["folded"] * 3
+    assert Detector(built.path).description.endswith(built.manifest.precision)
+
+
+def test_an_engine_that_detects_nothing_is_not_written(onnx_file, tmp_path, monkeypatch):
+    convert = cpu.to_cpu_engine
+
+    def zeroed(*arguments):
+        engine = convert(*arguments)
+        numbers = np.frombuffer(engine.weights, np.uint8).copy()
+        numbers[len(numbers) // 2 :][:20_000] = 0
+        return engine._replace(weights=numbers.tobytes())
+
+    monkeypatch.setattr(cpu, "to_cpu_engine", zeroed)
+    with pytest.raises(DeployError, match="does not match the ONNX"):
+        build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="fp32")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"nms": False}, {"dynamic": True}], ids=["default", "nms-free", "dynamic"])
+def test_an_onnx_that_ultralytics_exported(checkpoint, pictures, tmp_path, options):
+    theirs = YOLO(shutil.copy(checkpoint, tmp_path)).export(format="onnx", **options)
+    engine = build_engine(theirs, target="cpu", precision="fp32")
+    assert engine.manifest.strides == (8, 16, 32)
+    for model in (theirs, engine.path):
+        with Detector(model) as detect:
+            for picture in pictures[:3]:
+                assert_like_ultralytics(detect(picture), YOLO(theirs)(picture, verbose=False)[0])

@@ -1,0 +1,146 @@
+"""Faults 8, 9, 14 and 18."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+
+from mqa_deploy import DeployError, Detector
+from mqa_deploy.build import TensorRTOptions, build_engine, quantize
+from mqa_deploy.engine.int8 import quantiser, search
+from mqa_deploy.engine.int8.gate import Gate
+from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
+from mqa_deploy.graph_opt import optimize
+from mqa_deploy.measure.accuracy import validate
+from mqa_deploy.measure.dataset import Dataset, load_dataset
+from mqa_deploy.measure.tensors import GraphRun, relative_error, rms_error
+from mqa_deploy.onnx_files import read_manifest
+from mqa_deploy.runtime.images import load_image
+from mqa_deploy.runtime.letterbox import letterboxed
+
+
+def mean_ap(model, data):
+    with Detector(model) as detect:
+        return 100 * validate(detect, load_dataset(data)).map
+
+
+@pytest.fixture(scope="module")
+def canvases(onnx_file, pictures):
+    return [letterboxed(load_image(path), read_manifest(onnx.load(onnx_file))) for path in pictures]
+
+
+@pytest.fixture(scope="module")
+def int8_engine(onnx_file, data_yaml, work):
+    return build_engine(onnx_file, work / "int8.cpu", target="cpu", precision="int8", data=data_yaml)
+
+
+def test_a_cpu_engine_keeps_its_accuracy_and_reports_it(int8_engine, onnx_file, data_yaml):
+    record = int8_engine.manifest.build["int8"]
+    assert record["share"] >= 0.9 and record["labelled_drop"] is not None and len(int8_engine.latency_ms) == 2
+    assert (record["calibration_pictures"], record["pictures"]) == (48, 16)
+    assert mean_ap(int8_engine.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
+
+
+def test_openvino_really_runs_it_in_integers(int8_engine, canvases):
+    with Detector(int8_engine.path) as detect:
+        kinds = [layer.kind for layer in detect.backend.layer_times(canvases[0], 1) if layer.kind.startswith("Conv")]
+    assert sum(kind.endswith(("u8", "i8")) for kind in kinds) > len(kinds) / 2
+
+
+def test_the_tensorrt_graph_is_made_here_and_built_there(rtx, onnx_file, data_yaml, tmp_path):
+    unlabelled = shutil.copytree(data_yaml.parent / "images" / "train", tmp_path / "photos")
+    made = quantize(onnx_file, unlabelled, tmp_path / "q.onnx")
+    assert made.manifest.build["int8"]["labelled_drop"] is None
+    model = onnx.load(made.path)
+    onnx.checker.check_model(model, full_check=True)
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for node in (node for node in model.graph.node if node.op_type == "DequantizeLinear"):
+        scale, zero = constants[node.input[1]], constants[node.input[2]]
+        assert zero.dtype == np.int8 and not zero.any() and node.output[0] not in ("boxes", "logits")
+        if node.input[0] in constants:
+            assert scale.shape == constants[node.input[0]].shape[:1] and node.attribute[0].i == 0
+        else:
+            assert scale.size == 1
+    assert mean_ap(made.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
+    built = build_engine(made.path, tensorrt=TensorRTOptions(sm=86))
+    assert built.manifest.build["precision_share"] == pytest.approx(made.manifest.build["int8"]["share"], abs=0.01)
+
+
+@pytest.mark.parametrize(("target", "symmetric"), [("cpu", False), ("tensorrt", True)])
+def test_equalising_changes_nothing_and_no_single_site_changes_much(onnx_file, canvases, target, symmetric):
+    model = optimize(onnx.load(onnx_file), target).model
+    calibrated, feed = Quantiser(model, Scheme(symmetric), canvases), {"images": canvases[0]}
+    expected = GraphRun(model)(feed)["logits"]
+    assert relative_error(GraphRun(calibrated.float_model)(feed)["logits"], expected) < 1e-4
+    for site in calibrated.sites[::3]:
+        assert rms_error(GraphRun(calibrated.quantise([site]))(feed)["logits"], expected) < 0.1
+
+
+@pytest.mark.parametrize(("count", "cause"), [(40, "finds 0 objects"), (5, "16 or more")])
+def test_black_frames_and_too_few_are_refused(onnx_file, tmp_path, count, cause):
+    for index in range(count):
+        cv2.imwrite(str(tmp_path / f"{index}.png"), np.zeros((360, 640, 3), np.uint8))
+    with pytest.raises(DeployError, match=cause):
+        build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=tmp_path)
+    assert not (tmp_path / "m.cpu").exists()
+
+
+def test_a_collapsed_model_fails_the_build(onnx_file, data_yaml, tmp_path, monkeypatch):
+    grid = Quantiser._grid
+    monkeypatch.setattr(Quantiser, "_grid", lambda *a: grid(*a)._replace(scale=np.asarray(grid(*a).scale * 100)))
+    with pytest.raises(DeployError, match=r"failed the gate.*No engine was written"):
+        build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=data_yaml)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_ruinous_layer_goes_back_to_float(onnx_file, data_yaml, tmp_path, monkeypatch):
+    """Its share is above what the first attempt may leave in float, so only a later one can pass."""
+    grid = Quantiser._grid
+
+    def coarse(self, site):
+        is_largest = site is max(self.sites, key=lambda one: one.share)
+        return grid(self, site)._replace(scale=np.asarray(grid(self, site).scale * (100 if is_largest else 1)))
+
+    monkeypatch.setattr(quantiser.Quantiser, "_grid", coarse)
+    monkeypatch.setattr(search, "SHARES", (0.99, 0.7, 0.5))
+    built = build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=data_yaml)
+    assert 0.5 <= built.manifest.build["int8"]["share"] < 0.9
+
+
+def test_halved_confidences_fail_though_map_holds(onnx_file, pictures):
+    class Timid(Detector):
+        def stream(self, *arguments, **options):
+            return (replace(found, confidence=found.confidence / 2) for found in super().stream(*arguments, **options))
+
+    gate = Gate(Detector(onnx_file), Dataset(pictures))
+    verdict = gate.judge(Timid(onnx_file))
+    assert abs(verdict.labelled_drop) < 0.1 and "scores drift" in " ".join(verdict.failures(1.0))
+    assert gate.judge(Detector(onnx_file)).failures(0.0) == []
+
+
+def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(int8_engine, onnx_file, data_yaml, pictures, cli):
+    avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    if int8_engine.manifest.build["weight_bits"] != 8 or os.uname().machine != "x86_64":
+        pytest.skip("needs an x86 CPU with VNNI")
+    assert "VNNI" in cli("predict", int8_engine.path, pictures[0], env=avx2, status=1).stderr
+    cli("build-engine", onnx_file, "--target", "cpu", "--int8", "--data", data_yaml, "-o", "m.cpu", env=avx2)
+    assert "weight_bits: 7" in cli("inspect", "m.cpu").stdout
+
+
+CALIBRATE = """
+import sys, onnx
+from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
+from mqa_deploy.measure.probes import probe_images
+Quantiser(onnx.load(sys.argv[1]), Scheme(False), (probe_images((1, 256, 256, 3), i) for i in range(int(sys.argv[2]))))
+"""
+
+
+def test_calibration_memory_does_not_grow_with_the_pictures(onnx_file):
+    from mqa_deploy.measure.bench import first_result
+
+    few, many = (first_result(CALIBRATE, str(onnx_file), str(count))[1] for count in (40, 400))
+    assert many < 1.1 * few

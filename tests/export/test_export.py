@@ -1,0 +1,145 @@
+"""Faults 4, 6, 7 and 10: the export gives PyTorch's answer at every shape, or says why it cannot."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+from ultralytics import YOLO
+
+from mqa_deploy import DeployError, Detector
+from mqa_deploy.demo.shapes import draw_scene
+from mqa_deploy.export import export
+from mqa_deploy.graph_opt.report import attention_blocks
+from mqa_deploy.onnx_files import opset_of
+from tests.support import spellings
+from tests.support.checkpoints import untrained, with_user_block
+from tests.support.compare import assert_like_ultralytics
+from tests.support.graphs import ops
+
+SIZES = [(720, 1280), (1280, 720), (300, 300), (333, 517), (60, 900), (701, 97), (20, 30)]
+SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size in enumerate(SIZES)]
+
+
+def user_block(body, setup="pass"):
+    return f"class Block(nn.Module):\n def __init__(self):\n  super().__init__()\n  {setup}\n def forward(self, x):\n  {body}"
+
+
+@pytest.mark.parametrize("head", ["nms", "nms-free"])
+def test_same_boxes_as_ultralytics_on_any_aspect_ratio(checkpoint, tmp_path, head):
+    model, reference = export(checkpoint, tmp_path / "m.onnx", head=head, batch=3).path, YOLO(checkpoint)
+    with Detector(model, conf=0.05) as detect:
+        for scene, found in zip(SCENES, detect(SCENES), strict=True):  # batched, yet each on its own canvas
+            assert_like_ultralytics(found, reference(scene, conf=0.05, nms=head == "nms" and None, verbose=False)[0])
+
+
+def test_the_graph_is_what_engines_need(onnx_file):
+    model = onnx.load(onnx_file)
+    (images,) = model.graph.input
+    assert images.type.tensor_type.elem_type == onnx.TensorProto.UINT8 and opset_of(model) == 17
+    assert [node.op_type for node in model.graph.node if "Shape" not in node.op_type][:3] == [
+        "Cast",
+        "Transpose",
+        "Conv",
+    ]
+    assert not {"Mod", "TopK", "BatchNormalization"} & set(ops(model))
+    assert [block["state"] for block in attention_blocks(model)] == ["folded"] * 3
+
+
+def test_no_local_path_is_stored(onnx_file):
+    data = onnx_file.read_bytes()
+    assert not any(text.encode() in data for text in (str(onnx_file.parent), "site-packages", ".py"))
+
+
+@pytest.mark.parametrize(("imgsz", "canvas"), [((32, 32), (32, 32)), ((224, 448), (224, 448)), (100, (96, 128))])
+def test_sizes_and_maps_of_one_window_or_less(checkpoint, tmp_path, imgsz, canvas):
+    exported = export(checkpoint, tmp_path / "m.onnx", imgsz=imgsz)
+    assert bool(exported.notes) == (imgsz == 100)
+    with Detector(exported.path, conf=0.001, max_det=5000) as detect:
+        expected = YOLO(checkpoint)(SCENES[0], conf=0.001, max_det=5000, imgsz=canvas, rect=False, verbose=False)[0]
+        assert_like_ultralytics(detect(SCENES[0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("yaml", "options"), [("yolo26n-p2.yaml", {"nc": 1}), ("yolo26n-p6.yaml", {"nc": 4}), ("yolo26m.yaml", {"ch": 1})]
+)
+def test_other_scales_levels_class_counts_and_grey(tmp_path, yaml, options):
+    path = untrained(yaml, tmp_path / "m.pt", **options)
+    cv2.imwrite(str(picture := tmp_path / "scene.png"), SCENES[3])
+    with Detector(export(path).path, conf=0, max_det=5) as detect:
+        assert_like_ultralytics(detect(picture), YOLO(path)(picture, conf=0, max_det=5, verbose=False)[0], ties=True)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "MultiQuery(64, (7, 7), scrambled=True)",
+        "MultiQuery(64, (4, 4), 'unfold', 'sdpa')",
+        "Swin(64, shift=2, mask=-1e9)",
+    ],
+)
+def test_users_window_blocks_export_folded(tmp_path, block):
+    source = Path(spellings.__file__).read_text() + f"\ndef Block():\n    return {block}\n"
+    path, code, _ = with_user_block(tmp_path, source, "fork.attention")
+    exported = export(path, code=[code], batch=2)
+    assert {row["state"] for row in attention_blocks(exported.model)} == {"folded"}
+
+
+def test_padding_behind_an_if_is_traced_even_where_imgsz_needs_none(tmp_path):
+    body = """h, w = x.shape[2:]
+  y = F.pad(x, (0, -w % 4, 0, -h % 4)) if h % 4 or w % 4 else x
+  return x + F.interpolate(F.avg_pool2d(y, 4), scale_factor=4)[:, :, :h, :w]"""
+    path, code, _ = with_user_block(tmp_path, user_block(body))
+    assert len(export(path, code=[code]).checked_shapes) == 15
+
+
+def test_a_branch_on_one_size_is_found_and_the_flag_named(tmp_path):
+    path, code, _ = with_user_block(tmp_path, user_block("return x * 0.5 if x.shape[3] == 3 else x"))
+    with pytest.raises(DeployError, match=r"at 256x96.*first at model\.8 \(Block\).*varying shapes.*--imgsz HxW"):
+        export(path, code=[code])
+    assert not path.with_suffix(".onnx").exists()
+    assert export(path, code=[code], imgsz=(256, 96)).manifest.fixed_canvas
+
+
+def test_a_frozen_batch_size_is_found(tmp_path):
+    path, code, _ = with_user_block(
+        tmp_path, user_block("return x.reshape(int(x.shape[0]), -1).softmax(1).view_as(x) * 99")
+    )
+    with pytest.raises(DeployError, match=r"first at model\.8.*--batch 1"):
+        export(path, code=[code], batch=4)
+    assert export(path, code=[code]).manifest.max_batch == 1
+
+
+def test_a_graph_that_cannot_run_at_another_size_names_the_layer(tmp_path):
+    body = "return x.flatten(2).tanh().view(-1, 64, int(x.shape[2]), int(x.shape[3]))"
+    path, code, _ = with_user_block(tmp_path, user_block(body))
+    with pytest.raises(DeployError, match=r"cannot run, first at model\.8.*--imgsz HxW"):
+        export(path, code=[code])
+
+
+def test_a_head_with_its_own_decode_is_refused(tmp_path):
+    source = user_block("return x") + (
+        "\nfrom ultralytics.nn.modules import Detect\n"
+        "class Wider(Detect):\n def decode_bboxes(self, *a, **k):\n  return super().decode_bboxes(*a, **k) * 1.1\n"
+    )
+    path, code, _ = with_user_block(tmp_path, source, edit=lambda m, own: setattr(m.model[-1], "__class__", own.Wider))
+    with pytest.raises(DeployError, match="decodes its boxes"):
+        export(path, code=[code])
+
+
+@pytest.mark.parametrize("imgsz", [None, (192, 256)])
+@pytest.mark.parametrize("head", ["nms", "nms-free"])
+def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
+    path = export(checkpoint, tmp_path / "m.onnx", head=head, imgsz=imgsz, layout="ultralytics").path
+    assert {block["state"] for block in attention_blocks(onnx.load(path))} == {"folded"}
+    settings = {"nms": head == "nms" and None, "verbose": False, **({"imgsz": imgsz, "rect": False} if imgsz else {})}
+    with Detector(path) as detect:
+        for scene in SCENES[:4]:
+            assert_like_ultralytics(detect(scene), YOLO(checkpoint)(scene, **settings)[0])
+            assert_like_ultralytics(detect(scene), YOLO(path)(scene, verbose=False)[0])
+
+
+def test_the_checkpoint_is_never_overwritten(checkpoint):
+    with pytest.raises(DeployError, match="would overwrite"):
+        export(checkpoint, checkpoint)

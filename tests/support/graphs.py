@@ -1,0 +1,86 @@
+"""Making small ONNX graphs with PyTorch, and checking rewrites of them against PyTorch."""
+
+import io
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import nn
+
+from mqa_deploy.graph_opt import rewrite
+from mqa_deploy.graph_opt.simplify import simplify
+from mqa_deploy.graph_opt.targets import NORMALISE
+
+
+class Net(nn.Module):
+    """`function(net, x)` with named layers."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def randomised(module, seed=0):
+    """Weights and biases large enough that a misplaced one shows."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in module.parameters():
+        fan_in = parameter[0].numel() if parameter.ndim > 1 else 4
+        parameter.data = torch.randn(parameter.shape, generator=generator) * fan_in**-0.5
+    return module.eval()
+
+
+def to_onnx(module, shape, varying=(), dtype=torch.float32, opset=17, fold=True):
+    buffer = io.BytesIO()
+    axes = {"x": {axis: f"size{axis}" for axis in varying}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        example = (torch.zeros(shape, dtype=dtype),)
+        torch.onnx.export(
+            module.eval(),
+            example,
+            buffer,
+            dynamo=False,
+            opset_version=opset,
+            input_names=["x"],
+            dynamic_axes=axes,
+            do_constant_folding=fold,
+        )
+    return onnx.load_from_string(buffer.getvalue())
+
+
+def assert_same(model, module, *shapes, dtype=torch.float32):
+    onnx.checker.check_model(model, full_check=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for shape in shapes:
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+        x = x if dtype.is_floating_point else (x.abs() * 80).clamp(0, 255).to(dtype)
+        with torch.no_grad():
+            expected = module(x)
+        expected = expected if isinstance(expected, tuple) else (expected,)
+        for found, wanted in zip(session.run(None, {"x": x.numpy()}), expected, strict=True):
+            assert found.shape == wanted.shape
+            assert np.abs(found - wanted.numpy()).max() <= 1e-4 * wanted.abs().max().item()
+
+
+def ops(model):
+    return Counter(node.op_type for node in model.graph.node)
+
+
+def run_pass(step, module, shape, before=NORMALISE, varying=(), dtype=torch.float32):
+    """Apply one pass, check that the function is unchanged, and return the graph and the pass's report."""
+    module = randomised(module)
+    model, reports = rewrite(simplify(to_onnx(module, shape, varying, dtype)), [*before, step])
+    assert_same(model, module, shape, dtype=dtype)
+    return model, reports[-1]
+
+
+def reasons(report):
+    return " ".join(reason for _, reason in report.declined)
