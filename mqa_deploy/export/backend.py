@@ -33,7 +33,7 @@ class TorchRunner(Runner):
 
     def candidates(self, index: int) -> Candidates:
         rows = self._logits[index].max(axis=1) > self.logit_floor
-        return Candidates(*(column[rows] for column in self._decoded[index]))
+        return Candidates(self._decoded[index].xyxy[rows], self._decoded[index].scores[rows], len(rows))
 
 
 class TorchBackend(Backend):

@@ -87,7 +87,7 @@ class Reference:
                 )
             anchors = anchor_grid(shape[1:3], self._manifest.strides)
             ours = decode(distances[0], logits[0], anchors) if len(anchors) == distances.shape[1] else None
-            if ours is None or max(map(relative_error, ours, decoded[0])) > FP32_TOLERANCE:
+            if ours is None or max(map(relative_error, ours[:2], decoded[0][:2])) > FP32_TOLERANCE:
                 raise DeployError(
                     f"At {canvas_text(shape[1:3])}, the head ({type(self._network.detect).__name__}) decodes its boxes "
                     "or scores differently from YOLO26's Detect, so the runtime would give other answers."

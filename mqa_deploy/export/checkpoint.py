@@ -65,6 +65,8 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
         )
     _refuse_other_tasks(path, record.path)
     try:
+        for part in (record.state, record.state.get("_modules", {})):
+            part.pop("criterion", None)  # the loss, which only training needs
         model = rebuilder.build(record)
         train_args = rebuilder.build(saved.get("train_args") or {}) if isinstance(saved, dict) else {}
     except (TypeError, ValueError, AttributeError, KeyError, RecursionError) as error:

@@ -61,9 +61,17 @@ def export(
     if layout not in ("native", "ultralytics"):
         raise DeployError(f"Got the layout {layout!r}; expected 'native' or 'ultralytics'.")
     progress("Loading the checkpoint")
-    exported = to_onnx(load_checkpoint(checkpoint, code), head, imgsz, batch, optimize, progress)
+    loaded, notes = load_checkpoint(checkpoint, code), []
+    size = describe(loaded, head, imgsz, batch)[0].imgsz
+    if layout == "ultralytics" and not isinstance(imgsz, tuple) and size != (640, 640):
+        imgsz, notes = (
+            size,
+            ["The canvas is fixed: Ultralytics runs a file with varying shapes at 640, whatever its size."],
+        )
+    exported = to_onnx(loaded, head, imgsz, batch, optimize, progress)
     if layout == "ultralytics":
-        exported = replace(exported, model=to_ultralytics(exported.model, exported.manifest))
+        model = to_ultralytics(exported.model, exported.manifest)
+        exported = replace(exported, model=model, notes=exported.notes + notes)
     save_onnx(exported.model, path)
     return replace(exported, path=path)
 
@@ -72,6 +80,8 @@ def describe(
     checkpoint: Checkpoint, head: Head | None = None, imgsz: int | Canvas | None = None, batch: int = 1
 ) -> tuple[Manifest, list[str]]:
     """The manifest that an export of the checkpoint gets, and what the user should know of it."""
+    if head not in (None, "nms", "nms-free"):
+        raise DeployError(f"Got the head {head!r}; expected 'nms' or 'nms-free'.")
     notes = list(checkpoint.notes)
     if head is None and checkpoint.heads[0] != "nms":
         notes.append("The checkpoint was fused with only its nms-free head left, so that head is used.")
@@ -114,8 +124,6 @@ def to_onnx(
     optimize: bool = True,
     progress: Progress = silent,
 ) -> Exported:
-    if head not in (None, "nms", "nms-free"):
-        raise DeployError(f"Got the head {head!r}; expected 'nms' or 'nms-free'.")
     manifest, notes = describe(checkpoint, head, imgsz, batch)
     network = Network(checkpoint, manifest.head)
     reference, failures = Reference(network, manifest), []

@@ -17,6 +17,8 @@ from mqa_deploy.runtime.manifest import Head
 class Network(nn.Module):
     """[B, H, W, C] uint8 -> box distances [B, anchors, 4] and class logits [B, anchors, classes]."""
 
+    bgr_to_rgb: Tensor
+
     def __init__(self, checkpoint: Checkpoint, head: Head) -> None:
         super().__init__()
         if head not in checkpoint.heads:
@@ -25,6 +27,7 @@ class Network(nn.Module):
                 f"head that was not selected. Use --head {checkpoint.heads[0]}, or export the unfused checkpoint."
             )
         self.yolo, self.head, self.channels = checkpoint.model, head, checkpoint.channels
+        self.register_buffer("bgr_to_rgb", torch.tensor([2, 1, 0]))
         self.eval()
 
     @property
@@ -67,7 +70,7 @@ class Network(nn.Module):
     def _run(self, images: Tensor) -> tuple[Tensor, Any]:
         maps = images.float().permute(0, 3, 1, 2)
         if self.channels == 3:
-            maps = maps.index_select(1, torch.tensor([2, 1, 0]))
+            maps = maps.index_select(1, self.bgr_to_rgb)
         self.detect.end2end = self.head == "nms-free"
         self.detect.postprocess = lambda every_anchor: every_anchor  # top-k is the runtime's job
         try:

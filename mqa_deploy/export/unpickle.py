@@ -6,8 +6,11 @@ is then rebuilt from the records: layers get their saved attributes, and no cons
 
 import enum
 import pickle
+import threading
 import types
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -23,6 +26,7 @@ from mqa_deploy.export.user_code import Resolver
 ALARMING_MODULES = ("importlib", "nt", "os", "pip", "posix", "pty", "runpy", "shutil", "socket", "subprocess", "sys")
 ALARMING_BUILTINS = ("__import__", "compile", "eval", "exec", "open")
 NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace", "ultralytics.utils.IterableSimpleNamespace")
+_ALLOW_LIST_LOCK = threading.Lock()
 
 
 class Record:
@@ -61,20 +65,37 @@ class Missing(nn.Module):
 
 def read_records(path: Path) -> Any:
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        for name in names:
-            module, _, function = name.rpartition(".")
-            if module.partition(".")[0] in ALARMING_MODULES or (module == "builtins" and function in ALARMING_BUILTINS):
-                raise DeployError(f"{path} asks to run {name}, which no model needs. It was not run. Do not trust it.")
-        stand_ins = [(type("Record", (Record,), {"path": name}), name) for name in names]
-        with torch.serialization.safe_globals(list(stand_ins)):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        with _only_torchs_own_globals():
+            return _load_with_stand_ins(path)
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, KeyError, IndexError, OSError) as error:
         cause = brief(error.__context__ or error)
         raise DeployError(
             f"{path} is truncated, damaged or not a PyTorch checkpoint ({cause}). "
             "Expected the best.pt or last.pt that training wrote: copy it again."
         ) from error
+
+
+def _load_with_stand_ins(path: Path) -> Any:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    for name in names:
+        module, _, function = name.rpartition(".")
+        if module.partition(".")[0] in ALARMING_MODULES or (module == "builtins" and function in ALARMING_BUILTINS):
+            raise DeployError(f"{path} asks to run {name}, which no model needs. It was not run. Do not trust it.")
+    stand_ins = [(type("Record", (Record,), {"path": name}), name) for name in names]
+    with torch.serialization.safe_globals(list(stand_ins)):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def _only_torchs_own_globals() -> Iterator[None]:
+    """The allow-list is process-wide, and Ultralytics adds real classes to it, which a pickle could then call."""
+    with _ALLOW_LIST_LOCK:
+        allowed = torch.serialization.get_safe_globals()
+        torch.serialization.clear_safe_globals()
+        try:
+            yield
+        finally:
+            torch.serialization.add_safe_globals(allowed)
 
 
 class Rebuilder:
@@ -132,7 +153,9 @@ class Rebuilder:
             return partial(function, *args, **(keywords or {}))
         cls = types.SimpleNamespace if path in NAMESPACES else self._resolve(path)
         if not isinstance(cls, type):
-            return Missing()
+            missing = self._built[id(record)] = Missing()
+            self.build(record.state)  # so that the classes inside it are named too
+            return missing
         if issubclass(cls, enum.Enum):
             return cls(*self.build(record.args))
         if issubclass(cls, tuple):

@@ -43,7 +43,7 @@ def _describe(editor: Editor, attention: Attention, softmax: ir.Node) -> dict[st
         scores is not None
         and op_of(only_reader(softmax.outputs[0])) == "MatMul"
         and len(attention.batch) == 2
-        and (attention.group == 1 or bool(attention.biases))
+        and (attention.group == 1 or bool(attention.biases) or attention.batch[0] == 1)
         and (attention.scale == 1 or made_by(operand(scores), "Mul") is not None)
     )
     return {

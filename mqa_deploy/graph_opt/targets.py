@@ -45,7 +45,7 @@ PORTABLE = (
 )
 PASSES: dict[Target, tuple[Pass, ...]] = {
     "onnxruntime": (*PORTABLE, conv_before_upsample.PASS),
-    "cpu": (*PORTABLE, conv_before_upsample.PASS, flat_cast.PASS),
+    "cpu": (*PORTABLE, conv_before_upsample.PASS, residual_into_conv.PASS, flat_cast.PASS),
     "tensorrt": (
         *NORMALISE,
         lower_attention.WIDENING_PASS,

@@ -79,7 +79,7 @@ class MobileMQA(nn.Module):
         queries = partition(self.q(padded), size).reshape(-1, tokens * self.num_heads, self.head_dim)
         keys = partition(self.k(padded), size)
         values = partition(self.v_dw(self.v(padded)), size)
-        attended = ((queries * self.scale) @ keys.transpose(1, 2)).softmax(-1) @ values
+        attended = (queries @ keys.transpose(1, 2) * self.scale).softmax(-1) @ values
         if self.merge == "scrambled":
             windows = attended.reshape(-1, self.inner_dim, tokens).transpose(1, 2)
         else:

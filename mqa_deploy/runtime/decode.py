@@ -14,6 +14,7 @@ from mqa_deploy.runtime.manifest import Canvas, Head
 # Ultralytics' bounds: candidates that enter NMS, and the least that the NMS-free head keeps before a class filter.
 MAX_NMS_CANDIDATES = 30_000
 MIN_TOP_K = 300
+SCAN_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Candidates(NamedTuple):
 
     xyxy: np.ndarray
     scores: np.ndarray
+    anchors: int = MAX_NMS_CANDIDATES
+    """How many the canvas has in all. The NMS-free head never returns more detections than that."""
 
 
 @lru_cache(maxsize=128)
@@ -69,14 +72,18 @@ def decode(distances: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> Ca
 
 def decode_above(floor: float, distances: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> Candidates:
     """Decode only the anchors with a logit above `floor`. NaN passes, so that `decode` reports it."""
-    rows = np.flatnonzero(~(logits <= floor)) // logits.shape[1]
-    rows = rows[np.diff(rows, prepend=-1) != 0]
-    return decode(distances[rows], logits[rows], anchors[rows])
+    # NumPy finds the maximum of a long run far faster than of many short ones, so whole blocks are ruled out first.
+    starts = np.arange(0, len(logits), SCAN_BLOCK)
+    busy = starts[~(np.maximum.reduceat(logits.reshape(-1), starts * logits.shape[1]) <= floor)]
+    rows = (busy[:, None] + np.arange(SCAN_BLOCK)).ravel()
+    rows = rows[rows < len(logits)]
+    rows = rows[~(logits[rows] <= floor).all(axis=1)]
+    return decode(distances[rows], logits[rows], anchors[rows])._replace(anchors=len(anchors))
 
 
 def select(candidates: Candidates, head: Head, rules: Selection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The final (xyxy, confidence, class_id), most confident first."""
-    xyxy, scores = candidates
+    xyxy, scores, anchors = candidates
     every_class = rules.multi_label if head == "nms" else not rules.agnostic
     if every_class:
         rows, class_id = np.nonzero(scores > rules.conf)
@@ -86,7 +93,7 @@ def select(candidates: Candidates, head: Head, rules: Selection) -> tuple[np.nda
     confidence = scores[rows, class_id]
     order = np.argsort(-confidence, kind="stable")
     if head == "nms-free":
-        order = order[: max(rules.max_det, MIN_TOP_K)]
+        order = order[: min(max(rules.max_det, MIN_TOP_K), anchors)]
     if rules.classes is not None:
         order = order[np.isin(class_id[order], rules.classes)]
     if head == "nms":

@@ -1,7 +1,7 @@
 """Frames in, boxes out."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any, overload
@@ -15,6 +15,7 @@ from mqa_deploy.runtime.decode import Selection, select
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.images import load_image, path_of
 from mqa_deploy.runtime.letterbox import Placement, place, to_picture
+from mqa_deploy.runtime.live import LiveSource
 from mqa_deploy.runtime.manifest import Canvas
 from mqa_deploy.runtime.overlap import overlapped
 from mqa_deploy.runtime.sources import find_files, is_video, names_many
@@ -95,11 +96,11 @@ class Detector:
             frames = VideoFile(frames) if is_video(frames) and not names_many(frames) else find_files(frames)
         if isinstance(frames, np.ndarray) and frames.ndim < 4:
             raise DeployError("stream() got one picture; expected an iterable of them. Call the Detector instead.")
-        steady = isinstance(frames, list | tuple) or getattr(frames, "yields_new_arrays", False)
-        side_by_side = not (isinstance(frames, Sequence) and len(frames) < SHORT_LIST)
-        side_by_side &= not getattr(frames, "is_live", False)
-        rgb = self._rgb and not getattr(frames, "yields_new_arrays", False)
-        batch = 1 if getattr(frames, "is_live", False) else self.manifest.max_batch
+        is_ours = isinstance(frames, VideoFile | LiveSource)  # these give a new BGR array for each frame
+        steady, rgb = is_ours or isinstance(frames, list | tuple), self._rgb and not is_ours
+        # Reading ahead of a live source would only make its frames older.
+        in_turn = isinstance(frames, LiveSource) or (isinstance(frames, list | tuple) and len(frames) < SHORT_LIST)
+        batch = 1 if isinstance(frames, LiveSource) else self.manifest.max_batch
         if not steady and (batch > 1 or keep_images):
             frames, steady = (frame.copy() if isinstance(frame, np.ndarray) else frame for frame in frames), True
 
@@ -109,14 +110,15 @@ class Detector:
             loaded = [self._try_load(picture, rgb) for picture in pictures]
             good = [index for index, image in enumerate(loaded) if not isinstance(image, DeployError)]
             images, paths = [loaded[index] for index in good], [path_of(pictures[index]) for index in good]
-            results = self._detect(images, paths, rules, side_by_side, release if batch == 1 else None)
+            results = self._detect(images, paths, rules, not in_turn, release if batch == 1 else None)
             for index, image, found in zip(good, images, results, strict=True):
                 loaded[index] = replace(found, image=image) if keep_images else found
             return loaded
 
         source = iter(frames)
         batches = iter(lambda: list(islice(source, batch)), [])
-        for outcomes in overlapped(job, batches, backend.workers + 1 if side_by_side else 1):
+        jobs = (job(one, lambda: None) for one in batches) if in_turn else overlapped(job, batches, backend.workers + 1)
+        for outcomes in jobs:
             for outcome in outcomes:
                 if isinstance(outcome, Detections):
                     yield outcome

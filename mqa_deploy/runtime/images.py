@@ -66,7 +66,7 @@ def _decode(data: bytes | bytearray | memoryview, channels: int, what: str) -> n
         width, height = Image.open(io.BytesIO(data)).size
     except Image.DecompressionBombError as error:
         raise DeployError(f"{what} has too many pixels; the limit is {MAX_PIXELS:,}.") from error
-    except (OSError, ValueError, SyntaxError) as error:
+    except Exception as error:  # Pillow's plugins, and Ultralytics' patch of `open`, raise all sorts
         raise unreadable from error
     check_size(height, width, what)
     image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE)
@@ -123,5 +123,5 @@ def picture_size(path: os.PathLike[str]) -> tuple[int, int]:
         with Image.open(os.fspath(path)) as image:
             is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             return image.size if is_sideways else image.size[::-1]
-    except OSError as error:
+    except Exception as error:
         raise DeployError(f"{path} is damaged or not a picture. Remove or replace it.") from error

@@ -36,8 +36,6 @@ class LiveSource:
     and once the queue is full the source is left to wait.
     """
 
-    yields_new_arrays = is_live = True
-
     def __init__(self, source: int | str, latest: bool = True, reconnect: bool = True, timeout: float = 10) -> None:
         self.name = redact(source)
         self._source = int(source) if str(source).isdecimal() else str(source)

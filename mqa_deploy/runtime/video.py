@@ -14,7 +14,6 @@ from mqa_deploy.runtime.images import check_size
 class VideoFile:
     """Iterates over BGR frames. Each pass reads the file from its start."""
 
-    yields_new_arrays = True
     _shortfall = ""
 
     def __init__(self, path: PathLike) -> None:

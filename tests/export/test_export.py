@@ -128,12 +128,12 @@ def test_a_head_with_its_own_decode_is_refused(tmp_path):
         export(path, code=[code])
 
 
-@pytest.mark.parametrize("imgsz", [None, (192, 256)])
+@pytest.mark.parametrize("imgsz", [None, 640, (192, 256)])
 @pytest.mark.parametrize("head", ["nms", "nms-free"])
 def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
     path = export(checkpoint, tmp_path / "m.onnx", head=head, imgsz=imgsz, layout="ultralytics").path
     assert {block["state"] for block in attention_blocks(onnx.load(path))} == {"folded"}
-    settings = {"nms": head == "nms" and None, "verbose": False, **({"imgsz": imgsz, "rect": False} if imgsz else {})}
+    settings = {"nms": head == "nms" and None, "verbose": False, "imgsz": imgsz or 256, "rect": imgsz == 640}
     with Detector(path) as detect:
         for scene in SCENES[:4]:
             assert_like_ultralytics(detect(scene), YOLO(checkpoint)(scene, **settings)[0])

@@ -110,7 +110,8 @@ def test_not_even_an_allowed_class_is_constructed(tmp_path):
     """Ultralytics' parser calls eval on a YAML's `activation`."""
     marker, model = tmp_path / "marker", demo_model()
     model.extra = Call(DetectionModel, {**model.yaml, "activation": f"open({str(marker)!r}, 'w')"})
-    load_checkpoint(save(model, tmp_path / "bad.pt"))
+    with torch.serialization.safe_globals([DetectionModel]):  # as Ultralytics' own safe mode leaves it
+        load_checkpoint(save(model, tmp_path / "bad.pt"))
     assert not marker.exists()
 
 

@@ -184,14 +184,14 @@ def test_results_in_other_tools_forms(detect, tmp_path):
 
 
 def test_supervision_tracks_our_detections(detect):
-    import supervision
+    from trackers import ByteTrackTracker
 
-    tracker = supervision.ByteTrack()
+    tracker = ByteTrackTracker()
     ids = [
-        sorted(tracker.update_with_detections(found.to_supervision()).tracker_id)
+        sorted(tracker.update(found.to_supervision()).tracker_id)
         for found in detect.stream(np.roll(SCENES[0], step, axis=1) for step in range(6))
     ]
-    assert len(ids[0]) == len(detect(SCENES[0])) and all(frame == ids[0] for frame in ids)
+    assert ids[-3:] == [list(range(len(detect(SCENES[0]))))] * 3
 
 
 def test_chinese_labels_are_drawn_as_their_own_glyphs(onnx_file):

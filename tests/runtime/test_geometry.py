@@ -60,7 +60,7 @@ def test_selection_is_ultralytics_own(rules, head, seed):
     # Multiples of 1/8 keep every corner exact in float32. Some boxes are empty or inside out.
     distances = (rng.integers(-3, 40, (len(anchors), 4)) / 8).astype(np.float32)
     logits = rng.permutation(np.linspace(-9, 4, len(anchors) * CLASSES, dtype=np.float32)).reshape(-1, CLASSES)
-    xyxy, scores = map(torch.from_numpy, decode(distances, logits, anchors))
+    xyxy, scores = map(torch.from_numpy, decode(distances, logits, anchors)[:2])
     if head == "nms":
         prediction = torch.cat([xyxy2xywh(xyxy), scores], 1).T[None]
     else:

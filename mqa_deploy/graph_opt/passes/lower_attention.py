@@ -20,12 +20,13 @@ from mqa_deploy.graph_opt.views import View
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
-def _rewrite(editor: Editor, node: ir.Node, widen_keys: bool) -> bool:
+def _rewrite(editor: Editor, node: ir.Node, for_tensorrt: bool) -> bool:
     attention = match_attention(editor, node)
     if attention is None:
         return False
-    # TensorRT fuses a bias only where each head is a batch entry of its own.
-    folds_heads = attention.group != 1 and not attention.biases
+    # TensorRT fuses a bias only where each head is a batch entry of its own, and never fuses a batch of one.
+    is_alone = for_tensorrt and product(attention.batch) == attention.group
+    folds_heads = attention.group != 1 and not attention.biases and not is_alone
     heads = attention.group if folds_heads else (attention.batch or (1,))[-1]
     groups = product(attention.batch) // heads
 
@@ -37,7 +38,7 @@ def _rewrite(editor: Editor, node: ir.Node, widen_keys: bool) -> bool:
     if folds_heads:
         queries = queries.transpose(SWAP_HEADS_AND_TOKENS).reshape((groups, 1, tokens * heads, width))
         keys, values = keys.slice(1, 0, 1), values.slice(1, 0, 1)
-    if widen_keys and at_most(width, value_width):
+    if for_tensorrt and at_most(width, value_width):
         queries, keys = queries.pad(3, 0, value_width - width), keys.pad(3, 0, value_width - width)
 
     def scaled(view: View, factor: float) -> ir.Value:
@@ -56,6 +57,6 @@ def _rewrite(editor: Editor, node: ir.Node, widen_keys: bool) -> bool:
     return True
 
 
-PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, widen_keys=False))
+PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, for_tensorrt=False))
 # TensorRT's fused kernel needs Q, K and V equally wide. Zero features change no score.
-WIDENING_PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, widen_keys=True))
+WIDENING_PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, for_tensorrt=True))

@@ -165,7 +165,7 @@ def _moves_after(editor: Editor, value: ir.Value, axis: int) -> list[Move]:
         value, axis = move.output, move.output_axis
     # Stop on a feature map if there is one, so that a Linear can become a convolution.
     ends = [i for i, move in enumerate(moves) if move.output_axis == 1 and feeds_convolutions(editor, move.output)]
-    return moves[: ends[0] + 1] if ends else moves
+    return moves[: ends[-1] + 1] if ends else moves
 
 
 def _move(editor: Editor, output: ir.Value, axis: int, axis_is_input: bool) -> Move | None:

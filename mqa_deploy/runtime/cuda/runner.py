@@ -122,7 +122,7 @@ class CudaRunner(Runner):
         count = self._control_out.array((1 + batch,), np.int32)[1 + index]
         rows = self._results.array((batch, anchors, 5 + classes), np.float32)[index, :count]
         rows = rows[np.argsort(rows[:, 0])]  # threads finish in any order, and ties must not depend on it
-        return decode(rows[:, 1:5], rows[:, 5:], self._anchors[rows[:, 0].astype(np.intp)])
+        return decode(rows[:, 1:5], rows[:, 5:], self._anchors[rows[:, 0].astype(np.intp)])._replace(anchors=anchors)
 
     def infer(self) -> Outputs:
         for slot in range(len(self.images)):

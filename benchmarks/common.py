@@ -1,0 +1,126 @@
+"""The models that benchmarks compare, each made once and kept under build/bench."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from mqa_deploy.build import build_engine
+from mqa_deploy.export import export
+from mqa_deploy.files import write_files
+from mqa_deploy.runtime.video import VideoFile
+
+WORK = Path("build/bench")
+
+
+class Models:
+    """`data` is a folder with checkpoints/ and data/, laid out as docs/benchmarks.md describes."""
+
+    def __init__(self, data: Path, checkpoint: Path | None = None, imgsz: int = 640) -> None:
+        self.data, self.imgsz = data.resolve(), imgsz
+        self.code = self.data / "checkpoints" / "user_blocks.py"
+        self.coco, self.calibration = self.data / "data/coco/coco.yaml", self.data / "data/coco/images/calib"
+        source = checkpoint or self.data / "checkpoints" / "yolo26n-mqa.pt"
+        self.folder = WORK / f"{source.stem}-{imgsz}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.checkpoint = Path(shutil.copyfile(source, self.folder / "model.pt"))
+        paste_blocks(self.code)
+
+    def ours(self, kind: str, batch: int = 1) -> Path:
+        """`kind` is "onnx", "cpu" or "int8"."""
+        path = self.folder / {"onnx": f"b{batch}.onnx", "cpu": f"b{batch}.cpu", "int8": f"b{batch}-int8.cpu"}[kind]
+        if not path.exists() and kind == "onnx":
+            export(self.checkpoint, path, code=[self.code], imgsz=self.imgsz, batch=batch)
+        elif not path.exists():
+            int8: dict[str, Any] = {"precision": "int8", "data": self.calibration} if kind == "int8" else {}
+            build_engine(self.ours("onnx", batch), path, target="cpu", **int8)
+        return path
+
+    def theirs(self, kind: str, batch: int = 1) -> Path:
+        """`kind` is "pt", "onnx", "openvino", "int8" or "engine", exported with Ultralytics' defaults."""
+        from ultralytics import YOLO
+
+        from mqa_deploy.models.trainer import no_downloads
+
+        if kind == "pt":
+            return self.checkpoint
+        suffix = {"onnx": ".onnx", "engine": ".engine"}.get(kind, f"_{kind}_openvino_model")
+        path = self.folder / f"theirs-b{batch}{suffix}"
+        if not path.exists():
+            options: dict[str, Any] = {"format": kind, "quantize": 16 if kind == "engine" else None}
+            if kind == "int8":
+                options = {"format": "openvino", "quantize": 8, "data": self._calibration_yaml()}
+            with no_downloads():
+                Path(YOLO(self.checkpoint).export(imgsz=self.imgsz, batch=batch, **options)).rename(path)
+        return path
+
+    def frame(self, size: tuple[int, int] = (720, 1280)) -> np.ndarray:
+        """A ball game, with about nine objects."""
+        return cv2.resize(cv2.imread(str(self.calibration / "000000000544.jpg")), size[::-1])
+
+    def video(self) -> VideoFile:
+        return VideoFile(self.data / "data/video/car-detection.mp4")
+
+    def _calibration_yaml(self) -> Path:
+        """A copy, since Ultralytics calibrates on `val` and writes a cache beside the labels."""
+        for kind in ("images", "labels"):
+            shutil.copytree(self.coco.parent / kind / "calib", WORK / "calib" / kind, dirs_exist_ok=True)
+        names = self.coco.read_text().partition("names:")[2]
+        path = (WORK / "calib" / "calib.yaml").resolve()
+        path.write_text(f"train: images\nval: images\nnames:{names}")
+        return path
+
+
+def paste_blocks(code: Path) -> None:
+    """What an Ultralytics user does to open the checkpoint, without editing site-packages."""
+    from ultralytics.nn.modules import block
+
+    if not hasattr(block, "MobileMQA"):
+        vars(block)["MobileMQA"] = runpy.run_path(str(code))["MobileMQA"]
+        vars(block)["MobileMQA"].__module__ = block.__name__
+
+
+def markdown(header: list[str], rows: list[list[Any]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def publish(page: Path, name: str, text: str) -> None:
+    """Print `text`, and put it between the page's markers of that name."""
+    print(text)
+    pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
+    updated, count = re.subn(pattern, lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text(), flags=re.S)
+    if count != 1:
+        raise SystemExit(f"{page} has {count} places marked <!-- {name} -->; expected one.")
+    write_files({page: updated.encode()})
+
+
+def machine() -> str:
+    import openvino
+    import ultralytics
+
+    from mqa_deploy.runtime.backends import Placing
+    from mqa_deploy.runtime.backends.onnxruntime import ort
+
+    cpu = openvino.Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
+    libraries = f"OpenVINO {openvino.__version__.partition('-')[0]}, ONNX Runtime {ort.__version__}"
+    return f"{Placing().cores} cores of an {cpu}; Ultralytics {ultralytics.__version__}, {libraries}"
+
+
+def scaled_up(scale: str) -> Path:
+    """An untrained model with two MobileMQA blocks: the right arithmetic for a scale whose weights we lack."""
+    import torch
+    from ultralytics.nn.tasks import DetectionModel
+
+    from mqa_deploy.models import register
+
+    path = WORK / f"yolo26{scale}-mqa.pt"
+    if not path.exists():
+        register()
+        torch.manual_seed(0)
+        model = DetectionModel(f"yolo26{scale}-mqa-p4p5.yaml", verbose=False)
+        torch.save({"model": model.half(), "train_args": {"imgsz": 640}}, path)
+    return path
