@@ -21,10 +21,11 @@ from mqa_deploy.export import export
 from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.pipeline import example_feeds
 from mqa_deploy.graph_opt.targets import PASSES
-from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.measure.timing import medians
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.progress import silent
+from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends.onnxruntime import open_session
 
 PAGE = Path("docs/optimiser.md")
 
@@ -32,7 +33,7 @@ PAGE = Path("docs/optimiser.md")
 def runner(model: onnx.ModelProto, target: str) -> Callable[[], Any]:
     (feed,) = example_feeds(model)
     if target == "onnxruntime":
-        return partial(GraphRun(model), feed)
+        return partial(open_session(model.SerializeToString(), Placing()).run, None, feed)
     request = ov.compile_model(ov.convert_model(io.BytesIO(model.SerializeToString())), "CPU").create_infer_request()
     return partial(request.infer, feed, share_inputs=True, share_outputs=True)
 

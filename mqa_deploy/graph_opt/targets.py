@@ -15,7 +15,6 @@ from mqa_deploy.graph_opt.passes import (
     keep_convolutions,
     lower_attention,
     merge_projections,
-    pad_into_conv,
     pair_head_convs,
     residual_into_conv,
     shape_arithmetic,
@@ -45,7 +44,7 @@ PORTABLE = (
 )
 PASSES: dict[Target, tuple[Pass, ...]] = {
     "onnxruntime": (*PORTABLE, conv_before_upsample.PASS),
-    "cpu": (*PORTABLE, conv_before_upsample.PASS, residual_into_conv.PASS, flat_cast.PASS),
+    "cpu": (*PORTABLE, conv_before_upsample.PASS, flat_cast.PASS),
     "tensorrt": (
         *NORMALISE,
         lower_attention.WIDENING_PASS,
@@ -60,7 +59,6 @@ PASSES: dict[Target, tuple[Pass, ...]] = {
         share_partition.PASS,  # again, for the slices that merging left
         slice_into_conv.PASS,
         split_projection.PLAIN_PASS,
-        pad_into_conv.PASS,
         concat_pools.PASS,
         pair_head_convs.PASS,
         keep_convolutions.PASS,

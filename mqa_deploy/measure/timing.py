@@ -8,7 +8,7 @@ import numpy as np
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], Any]], rounds: int = 10, calls: int = 10, pause: float = 0.03
+    contenders: Mapping[str, Callable[[], Any]], rounds: int = 10, calls: int = 10, pause: float = 0.05
 ) -> dict[str, np.ndarray]:
     """Milliseconds for each call. Before its turn, each contender waits for the last one's threads to stop spinning,
     and makes one call that is not counted."""

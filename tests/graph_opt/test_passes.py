@@ -204,7 +204,7 @@ def test_declines_a_near_miss(name):
 def test_every_pass_has_a_case():
     from pkgutil import iter_modules
 
-    below = {"shape_arithmetic", "fold_constants", "pad_into_conv", "flat_cast", "keep_convolutions"}
+    below = {"shape_arithmetic", "fold_constants", "flat_cast", "keep_convolutions"}
     assert {module.name for module in iter_modules(passes.__path__)} == set(CASES) | below
 
 
@@ -248,14 +248,6 @@ def test_constants_left_by_lowering_are_folded_unless_huge(monkeypatch):
     assert report.fired and not any(set(node.input) <= constants for node in model.graph.node)
     monkeypatch.setattr(targets.fold_constants, "MAX_ELEMENTS", 10)
     assert "too large" in reasons(run_pass(targets.fold_constants.PASS, Swin(shift=2), WIDE_MAP, LOWERED)[1])
-
-
-def test_fixed_padding_joins_the_convolution_and_varying_padding_stays():
-    step = targets.pad_into_conv.PASS
-    assert ops(run_pass(step, MultiQuery(), WIDE_MAP)[0])["Pad"] == 0
-    assert "varies" in reasons(run_pass(step, MultiQuery(), WIDE_MAP, varying=(2, 3))[1])
-    mirrored = convs(lambda n, x: n.conv(F.pad(x, (0, 2, 0, 2), "reflect")), conv=(8, 4, 1))
-    assert "not a strided view" in reasons(run_pass(step, mirrored, MAP)[1])
 
 
 @pytest.mark.parametrize(("order", "fires"), [((0, 3, 1, 2), True), ((0, 3, 2, 1), False)])

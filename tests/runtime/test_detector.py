@@ -157,7 +157,7 @@ def test_the_compile_cache_is_used_bounded_and_optional(cpu_engine, tmp_path, mo
         patched.setattr("mqa_deploy.runtime.backends.openvino.read_engine", None)
         assert_identical(Detector(cpu_engine)(SCENES[0]), expected)
     for blob in blobs:
-        blob.write_bytes(blob.read_bytes()[:-5000] + bytes(5000))
+        blob.write_bytes(blob.read_bytes()[:50_000] + bytes(99_000) + blob.read_bytes()[149_000:])
     assert_identical(Detector(cpu_engine)(SCENES[0]), expected)
     monkeypatch.setattr(disk_cache, "MAX_BYTES", int(1.5 * blobs[0].stat().st_size))
     Detector(cpu_engine)(SCENES[1])

@@ -1,6 +1,7 @@
 """A bounded folder of compiled models. It only saves time, so a folder that cannot be written is no error."""
 
 import os
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,12 +25,17 @@ def fetch(key: str) -> bytes | None:
         return None
     with suppress(OSError):
         path.touch()  # marks it as recently used
-    return data
+    # A damaged model could load and give wrong boxes.
+    return data[4:] if data[:4] == _checksum(memoryview(data)[4:]) else None
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
 
 
 def store(key: str, data: bytes) -> None:
     with suppress(OSError, DeployError):
-        write_files({cache_folder() / f"{key}.blob": data})
+        write_files({cache_folder() / f"{key}.blob": _checksum(data) + data})
         held = 0
         for path in sorted(cache_folder().glob("*.blob"), key=lambda path: -path.stat().st_mtime):
             held += path.stat().st_size

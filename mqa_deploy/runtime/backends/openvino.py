@@ -130,7 +130,7 @@ class OpenVinoBackend(Backend):
         cpu = [self._core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
         key = sha256(repr((self._identity, shape, settings, ov.__version__, cpu)).encode())
         if self._cache_on_disk and (blob := disk_cache.fetch(key)):
-            with suppress(RuntimeError):  # a damaged entry is compiled afresh
+            with suppress(RuntimeError):  # an entry that this OpenVINO refuses is compiled afresh
                 return self._core.import_model(io.BytesIO(blob), "CPU", settings)
         if self.manifest.build.get("weight_bits") == 8 and int8_saturates():
             raise DeployError(
