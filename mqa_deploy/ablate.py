@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,7 @@ class Result:
 def ablate(study: Study, folder: Path, progress: Progress = silent) -> list[Result]:
     """Finished runs in `folder` are kept and an interrupted one is resumed, so the same call carries on."""
     variants = study.variants()
+    _rehearse(study, variants, progress)
     _claim(folder, study)
     runs = {
         name: [
@@ -93,6 +95,20 @@ def ablate(study: Study, folder: Path, progress: Progress = silent) -> list[Resu
     results = [replace(one, is_pareto=_is_pareto(one, results)) for one in results]
     write_files({folder / "results.json": json.dumps([asdict(one) for one in results], indent=1).encode()})
     return results
+
+
+def _rehearse(study: Study, variants: dict[str, Plan | None], progress: Progress) -> None:
+    """What would fail after hours of training fails now: a position that is not there, a target that cannot run."""
+    if not study.data:
+        return
+    progress("Trying the variants and the target before training")
+    imgsz = study.settings.get("imgsz")
+    with TemporaryDirectory() as scratch:
+        weights = Path(scratch, "model.pt")
+        for plan in filter(None, variants.values()):
+            graft(study.checkpoint, weights, plan, (), 0, imgsz)
+        precision = None if study.precision == "int8" else study.precision
+        Detector(build_engine(export(weights, imgsz=imgsz).path, target=study.target, precision=precision).path).close()
 
 
 def _claim(folder: Path, study: Study) -> None:

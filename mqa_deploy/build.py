@@ -106,6 +106,6 @@ def _only_onnx_here() -> Path:
     if len(found) != 1:
         listing = f": {', '.join(path.name for path in found)}" if found else ""
         raise DeployError(
-            f"Found {len(found)} .onnx files in this folder{listing}. Name the model: mqa-deploy build-engine MODEL.onnx"
+            f"Found {len(found)} .onnx files here{listing}. Name the model: mqa-deploy build-engine MODEL.onnx"
         )
     return found[0]

@@ -1,13 +1,16 @@
 """`predict` over many machines, on Ray Data."""
 
 import logging
+import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.extras import require
@@ -55,6 +58,21 @@ def _schema() -> Any:
     return arrow.schema([("path", text), ("height", integer), ("width", integer), *lists, ("error", text)])
 
 
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """For starting Ray on this machine alone: on loopback, and without its API server.
+
+    That server asks cloud metadata addresses where it runs, even with the dashboard and usage statistics off.
+    """
+    require("ray")
+    with (
+        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
 def predict_on_ray(
     model: Path, pictures: Sequence[Path], output: Path, address: str | None, options: dict[str, Any]
 ) -> Outcome:
@@ -70,8 +88,8 @@ def predict_on_ray(
     starts_ray = not ray.is_initialized()
     try:
         if starts_ray:
-            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address is None else {}
-            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
+            with private_ray() if address is None else nullcontext():
+                ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
         resources = ray.cluster_resources()
         threads = options.get("threads") or 1
         workers = int(resources.get("GPU", 0) if on_gpu else resources.get("CPU", 0) // threads)

@@ -33,7 +33,8 @@ def export(
     manifest = done.manifest
     canvas = "one canvas," if manifest.fixed_canvas else f"{len(manifest.canvases())} canvases up to"
     say(
-        f"Wrote {done.path}: {manifest.head} head, {len(manifest.names)} classes, {canvas} {manifest.imgsz[0]}x{manifest.imgsz[1]}."
+        f"Wrote {done.path}: {manifest.head} head, {len(manifest.names)} classes, "
+        f"{canvas} {manifest.imgsz[0]}x{manifest.imgsz[1]}."
     )
     say(f"It matches PyTorch to {done.error:.1e} (relative) at {len(done.checked_shapes)} input shape(s).")
     for note in done.notes:
@@ -62,7 +63,8 @@ def optimize(
     ]
     table(("Pass", "Applied", "Declined", "Because"), rows)
     say(
-        f"Wrote {path}. It matches {model.name} to {done.error:.1e} (relative) at {len(done.checked_shapes)} input shape(s)."
+        f"Wrote {path}. It matches {model.name} to {done.error:.1e} (relative) "
+        f"at {len(done.checked_shapes)} input shape(s)."
     )
 
 
@@ -162,7 +164,8 @@ def _report(built: "Built") -> None:
 
 def _report_int8(record: dict[str, Any]) -> None:
     say(
-        f"{record['share']:.0%} of the convolution arithmetic is quantised, calibrated on {record['calibration_pictures']} pictures."
+        f"{record['share']:.0%} of the convolution arithmetic is quantised, "
+        f"calibrated on {record['calibration_pictures']} pictures."
     )
     rows = [("mAP lost, estimated from agreement with FP32", f"{record['estimated_drop']:.2f}")]
     if record["labelled_drop"] is not None:

@@ -64,13 +64,29 @@ def from_inspector(information: str) -> list[list[Kernel]]:
     return list(profiles.values())
 
 
+def share_in(precision: str, kernels: list[Kernel], shares: dict[str, float]) -> float:
+    """How much of the convolutions' arithmetic, given by node in `shares`, is done by kernels of `precision`."""
+    # A convolution's name also labels the copies around it, so only kernels that multiply are asked.
+    computing = [kernel for kernel in kernels if kernel.kind != "kgen" and "reformat" not in kernel.kind.lower()]
+    matching = [kernel for kernel in computing if kernel.precision == precision]
+
+    def work(group: list[Kernel]) -> float:
+        return sum(shares.get(node, 0.0) for node in {node for kernel in group for node in kernel.nodes})
+
+    # Some versions name few nodes or none. Then the named ones, or the count of kernels, stand for the rest.
+    return work(matching) / work(kernels) if work(kernels) else len(matching) / max(len(computing), 1)
+
+
 def _kernel(
     name: str, kind: str, metadata: str, inputs: list[tuple[Any, str]], others: list[tuple[Any, str]]
 ) -> Kernel:
     precisions = {_type(text)[0] for _, text in inputs if "uint8" not in text.lower()}
     precision = next((one for one in ("int8", "fp16", "fp32") if one in precisions), "other")
     moved = sum(math.prod(max(int(dim or 1), 0) for dim in dims) * _type(text)[1] for dims, text in inputs + others)
-    nodes = re.findall(r"\[ONNX Layer: (.*?)(?: \[profile \d+\])?\]", metadata)
+    # Where a listing has no metadata, a fused layer's name joins those of its nodes.
+    nodes = re.findall(r"\[ONNX Layer: (.*?)(?: \[profile \d+\])?\]", metadata) or re.split(
+        r" \+ | \|\| ", re.sub(r" \[profile \d+\]", "", name)
+    )
     return Kernel(name, kind, precision, tuple(nodes), moved)
 
 

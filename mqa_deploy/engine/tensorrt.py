@@ -10,7 +10,7 @@ from mqa_deploy.engine.fp16 import simulate_fp16, to_fp16
 from mqa_deploy.engine.int8.quantiser import Scheme
 from mqa_deploy.engine.int8.search import SHARES, quantise_within
 from mqa_deploy.engine.int8.structure import conv_shares
-from mqa_deploy.engine.kernels import Kernel
+from mqa_deploy.engine.kernels import Kernel, share_in
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
 from mqa_deploy.engine.tensorrt_builder import Builder, TensorRTOptions
@@ -56,9 +56,20 @@ def graph_for_tensorrt(request: Request, for_rtx: bool = False) -> tuple[onnx.Mo
         model, build["fp32_nodes"] = half.model, half.fp32_nodes
     if precision == "fp16":
         error = compare(outputs_of(simulate_fp16(model)), request.model, manifest, "fp16", "The FP16 graph")
-    manifest = replace(manifest, precision=precision, build=build)
+    model, manifest = _cast_input_first(model), replace(manifest, precision=precision, build=build)
     write_manifest(model, manifest)
     return model, manifest, error
+
+
+def _cast_input_first(model: onnx.ModelProto) -> onnx.ModelProto:
+    """TensorRT lets nothing but a Cast read a uint8 input, so the input's shape is taken from the Cast."""
+    edited = ir.from_proto(model)
+    readers = edited.graph.inputs[0].consumers()
+    for cast in [node for node in readers if node.op_type == "Cast"][:1]:
+        for node in (node for node in readers if node.op_type == "Shape"):
+            node.replace_input_with(0, cast.outputs[0])
+    edited.graph.sort()
+    return ir.to_proto(edited)
 
 
 def build_for_tensorrt(request: Request, options: TensorRTOptions) -> Built:
@@ -116,12 +127,8 @@ def build_for_tensorrt(request: Request, options: TensorRTOptions) -> Built:
 
 def check_precision(model: onnx.ModelProto, kernels: list[list[Kernel]], precision: str) -> float:
     """The least share, over the profiles, of the convolutions' arithmetic that kernels of `precision` do."""
-    shares, least = conv_shares(Editor(ir.from_proto(model))), 1.0 if kernels else 0.0
-    for profile in kernels:
-        # A convolution's name also labels the copies around it, so only kernels that multiply are asked.
-        computing = [kernel for kernel in profile if kernel.kind != "kgen" and "reformat" not in kernel.kind.lower()]
-        named = {node for kernel in computing if kernel.precision == precision for node in kernel.nodes}
-        least = min(least, sum(share for name, share in shares.items() if name in named))
+    shares = conv_shares(Editor(ir.from_proto(model)))
+    least = min((share_in(precision, profile, shares) for profile in kernels), default=0.0)
     if least < SHARES[-1]:
         raise DeployError(
             f"Asked for {precision}, but only {least:.0%} of the engine's convolution arithmetic runs in it. No engine "

@@ -185,8 +185,8 @@ def _choose_library(sm: int | None, has_gpu: bool) -> Library:
         return library
     need = "--sm needs TensorRT-RTX" if sm is not None else "Found no TensorRT" if has_gpu else "Found no NVIDIA GPU"
     raise DeployError(
-        f"{need}. On a Jetson, use JetPack's TensorRT (python3 -m venv --system-site-packages); on a PC with a GPU, run "
-        f"pip install tensorrt; to build with no GPU, run {install_command('tensorrt-rtx')}. "
+        f"{need}. On a Jetson, use JetPack's TensorRT (python3 -m venv --system-site-packages); on a PC with a GPU, "
+        f"run pip install tensorrt; to build with no GPU, run {install_command('tensorrt-rtx')}. "
         "For an engine that runs anywhere, use --target cpu, without --fp16."
     )
 

@@ -61,7 +61,7 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
     record: Any = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
     if not hasattr(record, "path"):
         raise DeployError(
-            f"{path} holds no model, or weights alone; expected the best.pt or last.pt that Ultralytics' training wrote."
+            f"{path} holds no model, or weights alone; expected the best.pt or last.pt from Ultralytics' training."
         )
     _refuse_other_tasks(path, record.path)
     try:

@@ -24,7 +24,6 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Div": _divide,
-    "Neg": np.negative,
     "Min": np.minimum,
     "Max": np.maximum,
     "Floor": np.floor,

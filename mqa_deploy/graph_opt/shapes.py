@@ -187,6 +187,8 @@ def _content(call: Call, fact: Fact) -> np.ndarray:
     if op == "Cast" and fact.dtype.numpy().kind in "ifb":
         dtype = np.dtype(np.int64) if fact.dtype.is_integer() else fact.dtype.numpy()
         return _elementwise(lambda item: compute("Cast", item, dtype), inputs)
+    if op == "Neg":  # older TensorRT negates no integers
+        return _elementwise(lambda item: compute("Sub", 0, item), inputs)
     if op == "Mod" and fact.dtype.is_integer():
         return _elementwise(remainder if attribute(node, "fmod") else modulo, inputs)
     if op in ARITHMETIC and op != "Cast" and (op not in ("Min", "Max") or len(inputs) == 2):

@@ -54,7 +54,7 @@ class WindowAttention(nn.Module):
         return self.window_size
 
     def set_window(self, size: int) -> None:
-        """Gives the block a new, freshly initialised bias table: a new Parameter, which an optimiser must be told of."""
+        """Gives the block a freshly initialised bias table: a new Parameter, which an optimiser must be told of."""
         if size < 1:
             raise ValueError(f"WindowAttention got window_size={size}; expected 1 or more")
         self.window_size = size

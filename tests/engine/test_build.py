@@ -14,7 +14,7 @@ from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine
 from mqa_deploy.engine import checks, cpu, tensorrt, tensorrt_builder
 from mqa_deploy.engine.fp16 import HalfGraph, to_fp16
-from mqa_deploy.engine.kernels import from_inspector
+from mqa_deploy.engine.kernels import from_inspector, share_in
 from mqa_deploy.engine.tensorrt_builder import Builder
 from mqa_deploy.graph_opt import optimize
 from mqa_deploy.models import MobileMQA, WindowAttention
@@ -37,6 +37,8 @@ def test_a_real_fp16_engine(rtx, onnx_file, tmp_path):
     assert [sum(kernel.is_attention for kernel in profile) for profile in built.kernels] == [2, 2]
     assert output.read_bytes()[1:4] == b"trt"  # a plain plan, with nothing in front
     assert json.loads((tmp_path / "模型.engine.json").read_bytes())["build"]["module"] == "tensorrt_rtx"
+    nodes = onnx.load(graph).graph.node
+    assert [node.op_type for node in nodes if "images" in node.input] == ["Cast"]  # TensorRT's rule for uint8
     again = build_engine(graph, tmp_path / "again.engine", tensorrt=SM86)
     assert (again.manifest.precision, again.manifest.build["kernels"]) == ("fp16", built.manifest.build["kernels"])
 
@@ -129,6 +131,17 @@ def test_an_inspectors_listing_is_read():
     layers = [{**layer, "Name": "/a/Conv + PWN"}, {**layer, "Name": "/a/Conv [profile 1] + PWN"}]
     ((first,), (_,)) = from_inspector(json.dumps({"Layers": layers}))
     assert (first.precision, first.nodes, first.bytes_moved) == ("fp16", ("/a/Conv",), 512)
+
+
+def test_precision_is_read_from_a_listing_without_metadata():
+    def layer(name, datatype):
+        return {"Name": name, "LayerType": "CaskConvolution", "Inputs": [{"Dimensions": [1], "Datatype": datatype}]}
+
+    layers = [layer("/a/Conv [profile 1] + PWN(x) || /b/Conv", "Half"), layer("/c/Conv [profile 1]", "Float")]
+    (kernels,) = from_inspector(json.dumps({"Layers": layers}))
+    assert share_in("fp16", kernels, {"/a/Conv": 0.5, "/b/Conv": 0.3, "/c/Conv": 0.2}) == pytest.approx(0.8)
+    assert share_in("fp16", kernels, {"renamed": 1.0}) == 0.5
+    assert share_in("int8", kernels, {"renamed": 1.0}) == 0
 
 
 def test_a_cpu_engine_is_run_timed_and_folded(onnx_file, tmp_path):

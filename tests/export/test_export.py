@@ -23,7 +23,8 @@ SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size 
 
 
 def user_block(body, setup="pass"):
-    return f"class Block(nn.Module):\n def __init__(self):\n  super().__init__()\n  {setup}\n def forward(self, x):\n  {body}"
+    constructor = f" def __init__(self):\n  super().__init__()\n  {setup}"
+    return f"class Block(nn.Module):\n{constructor}\n def forward(self, x):\n  {body}"
 
 
 @pytest.mark.parametrize("head", ["nms", "nms-free"])

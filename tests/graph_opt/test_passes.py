@@ -103,7 +103,8 @@ CASES = {
     ),
     "input_scaling": (
         targets.input_scaling.PASS, (), (1, 3, 6, 6),
-        convs(lambda n, x: n.conv(x.index_select(1, torch.tensor([1, 2, 0])) / 255), conv=(3, 4, 3)), {"Div": 0, "Gather": 0},
+        convs(lambda n, x: n.conv(x.index_select(1, torch.tensor([1, 2, 0])) / 255), conv=(3, 4, 3)),
+        {"Div": 0, "Gather": 0},
         convs(lambda n, x: (n.conv(y := x / 255), y.exp()), conv=(3, 4, 3)), "needed elsewhere",
     ),
     "fold_views": (

@@ -137,3 +137,10 @@ def test_an_ablation_resumes_and_refuses_other_settings(checkpoint, data_yaml, t
     ]
     with pytest.raises(DeployError, match="other settings"):
         ablate(Study(checkpoint), tmp_path)
+
+
+def test_an_ablation_that_cannot_finish_fails_before_training(checkpoint, data_yaml, tmp_path, monkeypatch):
+    monkeypatch.setattr("mqa_deploy.ablate.train", None)
+    with pytest.raises(DeployError, match="p9"):
+        ablate(Study(checkpoint, "position", ["p3", "p9"], data=data_yaml), tmp_path / "study")
+    assert not (tmp_path / "study").exists()

@@ -92,7 +92,8 @@ def test_an_inserted_block_has_no_residual(stock, tmp_path):
 
 
 def test_replacing_a_gate_or_keeping_a_users_block(tmp_path):
-    source = "class SELayer(nn.Module):\n def forward(self, x):\n  return x * x.mean((2, 3), True).sigmoid()\nBlock = SELayer"
+    source = "class SELayer(nn.Module):\n def forward(self, x):\n  return x * x.mean((2, 3), True).sigmoid()"
+    source += "\nBlock = SELayer"
     path, code, model = with_user_block(tmp_path, source, "fork.blocks")
     replaced = load_checkpoint(graft(path, tmp_path / "r.pt", Plan(mode="replace"), [code])[0]).model
     assert isinstance(replaced.model[8], MobileMQA) and len(replaced.model) == len(model.model)

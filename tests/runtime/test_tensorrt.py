@@ -174,7 +174,8 @@ def test_layers_are_profiled(gpu, engine):
 
 
 def test_an_engine_from_another_machine_says_what_to_do(gpu, batched, tmp_path):
-    message = r"built with TensorRT 10\.7 for RTX 4090.*has TensorRT 10\.3\.0 and Stand-in GPU \(SM 86\).*build-engine m\.onnx"
+    message = r"built with TensorRT 10\.7 for RTX 4090.*"
+    message += r"has TensorRT 10\.3\.0 and Stand-in GPU \(SM 86\).*build-engine m\.onnx"
     for changes in ({"plan": b"for another GPU"}, {"module": "tensorrt_rtx"}):
         with pytest.raises(DeployError, match=message):
             Detector(save_engine(batched, tmp_path / "m.engine", **changes))

@@ -84,7 +84,7 @@ def quantise_within(
             return Quantised(quantised, verdict, share, len(calibration), in_float)
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
-        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more typical pictures, or build without --int8."
+        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more typical pictures, or leave out --int8."
     )
 
 
