@@ -12,6 +12,7 @@ import numpy as np
 from mqa_deploy.build import build_engine
 from mqa_deploy.export import export
 from mqa_deploy.files import write_files
+from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.video import VideoFile
 
 WORK = Path("build/bench")
@@ -60,7 +61,7 @@ class Models:
 
     def frame(self, size: tuple[int, int] = (720, 1280)) -> np.ndarray:
         """A ball game, with about nine objects."""
-        return cv2.resize(cv2.imread(str(self.calibration / "000000000544.jpg")), size[::-1])
+        return cv2.resize(load_image(self.calibration / "000000000544.jpg", 3), size[::-1])
 
     def video(self) -> VideoFile:
         return VideoFile(self.data / "data/video/car-detection.mp4")

@@ -83,11 +83,11 @@ def check(what: str, holds: bool) -> None:
 
 def check_backend(name: str, detect: Detector, reference: Detector, precision: str) -> None:
     options = {"conf": 0.05}
-    serial = [detect(frame, **options) for frame in FRAMES]
+    serial: list[Any] = [detect(frame, **options) for frame in FRAMES]
     agreement = agree([reference(frame, **options) for frame in FRAMES], serial, TOLERANCES[precision])
     check(f"{name} finds {agreement.recall:.1%} of {agreement.expected} reference boxes", agreement.recall >= 0.97)
     with ThreadPoolExecutor(8) as pool:
-        threaded = list(pool.map(partial(detect, **options), FRAMES * 4))
+        threaded: list[Any] = list(pool.map(partial(detect, **options), FRAMES * 4))
     same = all(np.array_equal(a.xyxy, b.xyxy) for a, b in zip(threaded, serial * 4, strict=True))
     check(f"{name} gives eight threads the serial results", same)
 
@@ -123,7 +123,7 @@ def with_pytorch(gpu: Gpu) -> None:
         check_backend(name, Detector(backend), reference, "half")  # cuDNN computes in TF32
     on_gpu, on_host = Detector(fast)(torch.from_numpy(FRAMES[0]).cuda()), Detector(fast)(FRAMES[0])
     check("a frame on the GPU gives the host frame's boxes", agree([on_host], [on_gpu], TOLERANCES["half"]).recall == 1)
-    model = YOLO(CHECKPOINT)
+    model: Any = YOLO(CHECKPOINT)
     speeds = [model(FRAMES[0], imgsz=640, device=0, verbose=False)[0].speed for _ in range(200)][50:]
     theirs, ours = np.median([one["preprocess"] + one["postprocess"] for one in speeds]), around_the_network(fast)
     print(f"Outside the network, 1080p: Ultralytics {theirs:.2f} ms, ours {ours:.2f} ms, {theirs / ours:.1f}x")

@@ -27,7 +27,7 @@ PEER, OURS = "Ultralytics OpenVINO INT8", "mqa-deploy cpu INT8"
 START = "import sys, numpy, {0}; {0}.{1}(sys.argv[1]{2})(numpy.zeros((720, 1280, 3), 'uint8'){3})"
 
 
-def their_detections(model: YOLO, dataset: Dataset) -> list[Detections]:
+def their_detections(model: Any, dataset: Dataset) -> list[Detections]:
     results = (model(path, conf=0.001, verbose=False)[0].cpu() for path in dataset.images)
     names = tuple(model.names.values())
     return [
@@ -75,7 +75,7 @@ def main() -> None:
         PEER: (START.format("ultralytics", "YOLO", ", task='detect'", ", verbose=False"), str(models.theirs("int8"))),
         OURS: (START.format("mqa_deploy", "Detector", "", ""), str(models.ours("int8"))),
     }
-    starts: Any = np.median([[first_result(*script) for script in scripts.values()] for _ in range(5)], axis=0)  # type: ignore[arg-type]
+    starts: Any = np.median([[first_result(*script) for script in scripts.values()] for _ in range(5)], axis=0)
 
     found = {name: their_detections(model, val) for name, model in theirs.items()}
     found |= {name: detect_all(detect, val, conf=0.001) for name, detect in ours.items()}

@@ -24,7 +24,8 @@ FOLDER_SIZE = 5000
 def race(models: Models, work: Any, kind: str = "int8", batch: int = 1, **options: Any) -> list[float]:
     theirs = YOLO(models.theirs("int8" if kind == "int8" else "openvino", batch), task="detect")
     with Detector(models.ours(kind, batch)) as ours:
-        calls = {"theirs": partial(theirs, work, verbose=False, **options), "ours": partial(ours, work, **options)}
+        calls: dict[str, Any] = {"theirs": partial(theirs, work, verbose=False, **options)}
+        calls["ours"] = partial(ours, work, **options)
         return list(medians(calls, rounds=8, calls=4).values())
 
 

@@ -90,7 +90,9 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
     sides = [size] if isinstance(size, int | float) else list(size)
     notes = [f"{name} is installed, so the class of that name in --code was not used." for name in resolver.shadowed]
     model = model.float().eval().requires_grad_(False)
-    imgsz, is_resumable = (int(sides[0]), int(sides[-1])), isinstance(saved, dict) and bool(saved.get("optimizer"))
+    imgsz, state = (int(sides[0]), int(sides[-1])), saved if isinstance(saved, dict) else {}
+    # A run stopped just after its last epoch still holds its optimiser.
+    is_resumable = bool(state.get("optimizer")) and state.get("epoch", 0) + 1 != train_args.get("epochs")
     checkpoint = Checkpoint(path, model, imgsz, train_args, resolver.from_code, notes, is_resumable)
     try:
         _try_forward(checkpoint)

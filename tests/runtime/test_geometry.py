@@ -45,7 +45,8 @@ def test_the_letterbox_and_its_inverse_are_ultralytics_own(height, width, manife
 rules = st.builds(
     Selection,
     conf=st.sampled_from([0, 0.001, 0.25, 0.9, 1]),
-    iou=st.sampled_from([0, 0.3, 0.7, 1]),
+    # Boxes on a grid can overlap by exactly 0.3, where Ultralytics' own two NMS routines round differently.
+    iou=st.sampled_from([0, 0.30001, 0.70001, 1]),
     max_det=st.sampled_from([1, 10, 300, 5000]),
     classes=st.sampled_from([None, (0,), (1, 4)]),
     agnostic=st.booleans(),

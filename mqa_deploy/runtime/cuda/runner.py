@@ -74,13 +74,13 @@ class CudaRunner(Runner):
         try:
             self.load(frames, placements, 0)
             floor = float(np.quantile(self.infer()[1][0].max(axis=1), 0.9))
-            answers = []
+            answers: list[Any] = []
             for self.kernels in (None, kernels, kernels, kernels):  # the last is a replayed graph
                 self._paints_on_gpu = {placements[0]: False}
                 self.load(frames, placements, floor)
                 self.run()
                 answers.append(self.candidates(len(frames) - 1))
-            if not all(all(map(np.array_equal, answer, answers[0])) for answer in answers):
+            if not all(np.array_equal(*pair) for answer in answers for pair in zip(answer, answers[0], strict=True)):
                 raise DeployError("its answers differ from the plain path's")
             if self._gpu_paint_error(frame, placements[0]) > 1:
                 raise DeployError("its letterbox differs from OpenCV's")
