@@ -68,9 +68,11 @@ def export(
             size,
             ["The canvas is fixed: Ultralytics runs a file with varying shapes at 640, whatever its size."],
         )
-    exported = to_onnx(loaded, head, imgsz, batch, optimize, progress)
+    # Ultralytics varies the canvas only for a file whose batch varies too.
+    any_batch = layout == "ultralytics" and not isinstance(imgsz, tuple)
+    exported = to_onnx(loaded, head, imgsz, max(batch, 3) if any_batch else batch, optimize, progress)
     if layout == "ultralytics":
-        model = to_ultralytics(exported.model, exported.manifest)
+        model = to_ultralytics(exported.model, exported.manifest, batch)
         exported = replace(exported, model=model, notes=exported.notes + notes)
     save_onnx(exported.model, path)
     return replace(exported, path=path)

@@ -23,7 +23,7 @@ from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, same_b
 FLOAT = ir.DataType.FLOAT
 
 
-def to_ultralytics(model: onnx.ModelProto, manifest: Manifest) -> onnx.ModelProto:
+def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int) -> onnx.ModelProto:
     editor = Editor(ir.from_proto(model))
     graph, pictures = editor.graph, editor.graph.inputs[0]
     distances, logits = graph.outputs
@@ -38,6 +38,7 @@ def to_ultralytics(model: onnx.ModelProto, manifest: Manifest) -> onnx.ModelProt
     boxes, scores = editor.op("Mul", editor.concat([first, second], 2), strides), editor.op("Sigmoid", logits)
     assert pictures.shape is not None and logits.shape is not None
     batch, height, width, channels = pictures.shape
+    batch = usual_batch if manifest.fixed_canvas else batch  # Ultralytics takes a varying batch for a varying canvas
     if manifest.head == "nms":
         output = editor.transpose(editor.concat([boxes, scores], 2), (0, 2, 1))
         output.shape = ir.Shape([batch, 4 + len(manifest.names), logits.shape[1]])
@@ -48,7 +49,7 @@ def to_ultralytics(model: onnx.ModelProto, manifest: Manifest) -> onnx.ModelProt
     output.name, output.dtype, graph.outputs[:] = "output0", FLOAT, [output]
     _take_float_input(editor, ir.val(INPUT, FLOAT, ir.Shape([batch, channels, height, width])), manifest)
     editor.model.metadata_props.clear()
-    editor.model.metadata_props.update(_metadata(manifest))
+    editor.model.metadata_props.update(_metadata(manifest, usual_batch))
     folded, _ = rewrite(ir.to_proto(editor.finish()), (fold_views.PASS, *NORMALISE))
     _check(model, folded, manifest)
     return folded
@@ -104,16 +105,16 @@ def _take_float_input(editor: Editor, maps: ir.Value, manifest: Manifest) -> Non
     editor.graph.sort()
 
 
-def _metadata(manifest: Manifest) -> dict[str, str]:
+def _metadata(manifest: Manifest, batch: int) -> dict[str, str]:
     settings = {
         "description": f"{manifest.source.get('checkpoint')}, exported by mqa-deploy",
         "version": manifest.source.get("ultralytics"),
         "stride": max(manifest.strides),
         "task": "detect",
-        "batch": manifest.max_batch,
+        "batch": batch,
         "imgsz": list(manifest.imgsz),
         "names": dict(enumerate(manifest.names)),
-        "args": {"batch": manifest.max_batch, "dynamic": not manifest.fixed_canvas},
+        "args": {"batch": batch, "dynamic": not manifest.fixed_canvas},
         "channels": manifest.channels,
         "end2end": manifest.head == "nms-free",
     }
@@ -123,7 +124,7 @@ def _metadata(manifest: Manifest) -> dict[str, str]:
 def _check(ours: onnx.ModelProto, converted: onnx.ModelProto, manifest: Manifest) -> None:
     before, after = GraphRun(ours), GraphRun(converted)
     for canvas in common_canvases(manifest):
-        images = probe_images(manifest.input_shape(canvas, min(manifest.max_batch, 2)))
+        images = probe_images(manifest.input_shape(canvas, manifest.max_batch if manifest.fixed_canvas else 2))
         raw, output = before({INPUT: images}), after({INPUT: to_network_input(images)})["output0"]
         expected = decode(raw[BOXES][-1], raw[LOGITS][-1], anchor_grid(canvas, manifest.strides))
         if not same_best(candidates_from_output(output[-1], manifest, 0), expected, manifest):

@@ -139,6 +139,14 @@ def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
         for scene in SCENES[:4]:
             assert_like_ultralytics(detect(scene), YOLO(checkpoint)(scene, **settings)[0])
             assert_like_ultralytics(detect(scene), YOLO(path)(scene, verbose=False)[0])
+        assert_like_ultralytics(detect(scene), YOLO(path)([scene] * 5, verbose=False)[-1])
+
+
+def test_a_batched_drop_in_takes_any_number_of_pictures(checkpoint, tmp_path):
+    model = YOLO(export(checkpoint, tmp_path / "m.onnx", batch=2, layout="ultralytics").path)
+    with Detector(export(checkpoint, tmp_path / "single.onnx", imgsz=(256, 256)).path) as detect:
+        for scene, result in zip(SCENES[:3], model(SCENES[:3], verbose=False), strict=True):
+            assert_like_ultralytics(detect(scene), result)
 
 
 def test_the_checkpoint_is_never_overwritten(checkpoint):
