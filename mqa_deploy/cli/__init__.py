@@ -1,5 +1,6 @@
 """Arguments and printing only. Each command imports its part of the library when it runs, so that start-up is quick."""
 
+import io
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ def options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the console cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     with explained():
         app(detect.with_ray_default(sys.argv[1:]), prog_name="mqa-deploy")
 

@@ -121,6 +121,7 @@ def test_class_names_stay_text(cli, onnx_file, data_yaml, photos, tmp_path):
     shown = cli("predict", "m.onnx", photos).stdout + cli("inspect", "m.onnx").stdout
     shown += cli("val", "m.onnx", "--data", data_yaml.parent / "images" / "val", "--json", "r.json").stdout
     assert shown.count("[/bold]圆") >= 3 and "\x1b" not in shown
+    assert r"\u5706" in cli("predict", "m.onnx", photos, env={"PYTHONIOENCODING": "cp1252"}).stdout
     assert tuple(row["name"] for row in json.loads((tmp_path / "r.json").read_bytes())["by_class"]) == names
 
 
