@@ -82,4 +82,4 @@ def build_for_cpu(request: Request) -> Built:
 
 
 def _open(engine: CpuEngine) -> Backend:
-    return OpenVinoBackend(engine, Placing(), cache_on_disk=False)
+    return OpenVinoBackend(engine, Placing(), on_trial=True)

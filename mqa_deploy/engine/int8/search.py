@@ -17,7 +17,7 @@ from mqa_deploy.progress import Progress
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
-from mqa_deploy.runtime.images import load_image
+from mqa_deploy.runtime.images import load_image, picture_size
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.manifest import INPUT, LOGITS, Manifest
 
@@ -42,7 +42,9 @@ def split_pictures(dataset: Dataset) -> tuple[list[Path], Dataset]:
         raise DeployError(f"--data has {len(dataset.images)} pictures; INT8 needs {MIN_PICTURES} or more, ideally 500.")
     order = [dataset.images[index] for index in np.random.default_rng(0).permutation(len(dataset.images))]
     held_out = min(len(order) // 4, MAX_HELD_OUT)
-    return order[held_out:][:MAX_CALIBRATION], Dataset(order[:held_out], dataset.names, dataset.coco)
+    # In order of shape, so that a candidate needs one compiled canvas at a time.
+    judged = sorted(order[:held_out], key=lambda path: np.divide(*picture_size(path)))
+    return order[held_out:][:MAX_CALIBRATION], Dataset(judged, dataset.names, dataset.coco)
 
 
 def quantise_within(

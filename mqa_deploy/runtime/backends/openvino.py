@@ -60,11 +60,12 @@ class OpenVinoRunner(Runner):
 
 
 class OpenVinoBackend(Backend):
-    def __init__(self, engine: CpuEngine, placing: Placing, cache_on_disk: bool = True) -> None:
+    def __init__(self, engine: CpuEngine, placing: Placing, on_trial: bool = False) -> None:
+        """An engine `on_trial` meets each shape once, in turn, so what it compiles is not kept."""
         if placing.gpu is not None:
             raise DeployError(f"A cpu engine cannot run on {placing.device}. Use a TensorRT engine or the .onnx.")
         self.manifest = engine.manifest
-        self._engine, self._placing, self._cache_on_disk = engine, placing, cache_on_disk
+        self._engine, self._placing, self._cache_on_disk = engine, placing, not on_trial
         self._core = ov.Core()
         self._float_type = self.manifest.build.get("float_type", "f32")
         if self._float_type == "bf16" and not has_bf16(self._core):
@@ -76,7 +77,7 @@ class OpenVinoBackend(Backend):
         self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on cpu, {precision}"
         self.workers = min(placing.cores, 16)
         self._identity = sha256(engine.xml) + sha256(engine.weights)
-        self._pools: RecentCache[Pool[Runner]] = RecentCache(CACHED_SHAPES)
+        self._pools: RecentCache[Pool[Runner]] = RecentCache(2 if on_trial else CACHED_SHAPES)
 
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
         shape, streams = self.manifest.input_shape(canvas, batch), self.workers if overlapped else 1
