@@ -12,6 +12,7 @@ import numpy as np
 from mqa_deploy.build import build_engine
 from mqa_deploy.export import export
 from mqa_deploy.files import write_files
+from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.video import VideoFile
 
@@ -123,5 +124,10 @@ def scaled_up(scale: str) -> Path:
         register()
         torch.manual_seed(0)
         model = DetectionModel(f"yolo26{scale}-mqa-p4p5.yaml", verbose=False)
+        # With BatchNorm's initial statistics the signal dies out, and with a gain of 1 it amplifies rounding errors.
+        for norm in (layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
+            torch.nn.init.constant_(norm.weight, 0.25)
+        pictures = torch.from_numpy(probe_images((4, 320, 320, 3))).permute(0, 3, 1, 2) / 255
+        torch.optim.swa_utils.update_bn([pictures], model)
         torch.save({"model": model.half(), "train_args": {"imgsz": 640}}, path)
     return path
