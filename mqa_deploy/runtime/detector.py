@@ -100,7 +100,7 @@ class Detector:
         steady, rgb = is_ours or isinstance(frames, list | tuple), self._rgb and not is_ours
         # Reading ahead of a live source would only make its frames older.
         in_turn = isinstance(frames, LiveSource) or (isinstance(frames, list | tuple) and len(frames) < SHORT_LIST)
-        batch = 1 if isinstance(frames, LiveSource) else self.manifest.max_batch
+        batch = 1 if isinstance(frames, LiveSource) else backend.best_batch
         if not steady and (batch > 1 or keep_images):
             frames, steady = (frame.copy() if isinstance(frame, np.ndarray) else frame for frame in frames), True
 
@@ -132,7 +132,7 @@ class Detector:
         for size in sizes or [(720, 1280)]:
             blank = np.zeros((*size, self.manifest.channels), np.uint8)
             self(blank)
-            self([blank] * max(SHORT_LIST, self.backend.workers) * self.manifest.max_batch)
+            self([blank] * max(SHORT_LIST, self.backend.workers) * self.backend.best_batch)
 
     def close(self) -> None:
         backend, self._backend = self._backend, None

@@ -85,6 +85,11 @@ class Backend(ABC):
     workers: int = 1
     """How many runners it pays to keep busy at once."""
 
+    @property
+    def best_batch(self) -> int:
+        """How many pictures it pays to give one runner."""
+        return self.manifest.max_batch
+
     @abstractmethod
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
         """Borrow a runner. `overlapped` asks for throughput across `workers` threads rather than latency."""

@@ -79,6 +79,10 @@ class OpenVinoBackend(Backend):
         self._identity = sha256(engine.xml) + sha256(engine.weights)
         self._pools: RecentCache[Pool[Runner]] = RecentCache(2 if on_trial else CACHED_SHAPES)
 
+    @property
+    def best_batch(self) -> int:
+        return 1  # a batch outgrows the CPU's caches, and would leave the other streams idle
+
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
         shape, streams = self.manifest.input_shape(canvas, batch), self.workers if overlapped else 1
 
