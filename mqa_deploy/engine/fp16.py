@@ -33,7 +33,8 @@ def to_fp16(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> HalfGraph:
     editor = Editor(ir.from_proto(model))
     from_picture = _computed_from_picture(editor.graph)
     _clamp_masks(editor, from_picture)
-    peaks, in_int8 = _measure_peaks(editor, feeds), _int8_layers(editor.graph)
+    every_float = _values_of_type(editor, FLOAT)
+    peaks, in_int8 = _measure_peaks(editor, every_float, feeds), _int8_layers(editor.graph)
     casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
     halves: set[ir.Value] = set()
     fp32_nodes = []
@@ -48,7 +49,7 @@ def to_fp16(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> HalfGraph:
         return casts[value, dtype]
 
     for node in list(editor.graph):
-        floats = [value for value in (*operands(node), *node.outputs) if editor.shapes[value].dtype == FLOAT]
+        floats = [value for value in (*operands(node), *node.outputs) if value in every_float]
         if not floats or op_of(node) == "Shape":
             continue
         on_picture = node.outputs[0] in from_picture and node not in in_int8
@@ -77,11 +78,12 @@ def to_fp16(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> HalfGraph:
 def simulate_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     """An fp32 graph that rounds every FP16 tensor of `model`, as ONNX Runtime on a CPU would not."""
     editor = Editor(ir.from_proto(model))
+    halves = _values_of_type(editor, HALF)
     for value in list(editor.graph.initializers.values()):
         if (array := constant(value)) is not None and array.dtype == np.float16:
             value.const_value, value.dtype = ir.tensor(array.astype(np.float32)), FLOAT
     for node in list(editor.graph):
-        for value in [value for value in node.outputs if editor.shapes[value].dtype == HALF]:
+        for value in [value for value in node.outputs if value in halves]:
             if op_of(node) == "Cast":
                 node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
             readers = list(value.uses())
@@ -91,6 +93,13 @@ def simulate_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
                 reader.replace_input_with(index, rounded)
     editor.graph.sort()
     return ir.to_proto(editor.finish())
+
+
+def _values_of_type(editor: Editor, dtype: ir.DataType) -> set[ir.Value]:
+    """By ONNX's own inference, which knows a tensor's type even where its shape cannot be worked out."""
+    typed = ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(editor.model)))
+    names = {name for name, value in ir.convenience.create_value_mapping(typed.graph).items() if value.dtype == dtype}
+    return {value for name, value in ir.convenience.create_value_mapping(editor.graph).items() if name in names}
 
 
 def _computed_from_picture(graph: ir.Graph) -> set[ir.Value]:
@@ -126,9 +135,9 @@ def _clamp_masks(editor: Editor, from_picture: set[ir.Value]) -> None:
     editor.graph.sort()
 
 
-def _measure_peaks(editor: Editor, feeds: Iterable[Tensors]) -> dict[str, float]:
+def _measure_peaks(editor: Editor, floats: set[ir.Value], feeds: Iterable[Tensors]) -> dict[str, float]:
     """The largest magnitude of each float tensor, reduced inside the graph so that memory stays small."""
-    names = [value.name or "" for node in editor.graph for value in node.outputs if editor.shapes[value].dtype == FLOAT]
+    names = [value.name or "" for node in editor.graph for value in node.outputs if value in floats]
     probe = ir.to_proto(editor.model)
     for name in names:
         probe.graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}:abs"]))

@@ -75,3 +75,21 @@ def test_a_planted_overflow_is_kept_in_fp32_and_fails_the_check_otherwise(tmp_pa
     monkeypatch.setattr(fp16, "LIMIT", np.inf)
     with pytest.raises(DeployError, match=r"FP16 graph does not match.*not finite"):
         graph_for_tensorrt(request)
+
+
+def test_types_are_followed_through_linear_layers_and_reductions():
+    def gates(net, x):
+        x = x * net.mix(x.amax((2, 3)))[..., None, None].sigmoid()
+        return x * torch.cat([x.mean(1, keepdim=True), x.amax(1, keepdim=True)], 1).sum(1, keepdim=True).sigmoid()
+
+    half, found, expected = in_fp16(Net(gates, mix=torch.nn.Linear(32, 32)), (2, 3))
+    assert len(half.fp32_nodes) == 2 and 0 < rms_error(found, expected) < 0.005
+
+
+def test_types_are_followed_where_shapes_are_unknown():
+    def enlarge(net, x):
+        larger = torch.nn.functional.interpolate(x, scale_factor=1.5)
+        return net.conv(torch.cat([larger.mean(1, keepdim=True), larger.amax(1, keepdim=True)], 1))
+
+    _, found, expected = in_fp16(Net(enlarge, conv=torch.nn.Conv2d(2, 4, 1)), (2, 3))
+    assert 0 < rms_error(found, expected) < 0.005
