@@ -4,6 +4,7 @@ import io
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -13,7 +14,7 @@ from mqa_deploy.engine.int8.search import quantise_within
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
 from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.onnx_files import save_onnx, write_manifest
+from mqa_deploy.onnx_files import copy_of, save_onnx, write_manifest
 from mqa_deploy.runtime.artefacts import CpuEngine
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.openvino import OpenVinoBackend, has_bf16, int8_saturates, ov
@@ -26,17 +27,32 @@ def best_float_type() -> str:
 
 def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, float_type: str) -> CpuEngine:
     """The weights stay in fp32 and the shapes variable: the runtime compiles for its own CPU and canvases."""
-    try:
-        # Unlike read_model, this fuses SiLU into one operation, which quantised convolutions need.
-        converted = ov.convert_model(io.BytesIO(model.SerializeToString()))
-    except Exception as error:  # OpenVINO's front end raises several unrelated types
-        raise DeployError(f"OpenVINO could not read the graph: {brief(error)}") from error
+    converted = _convert(model)
     with tempfile.TemporaryDirectory() as folder:
         xml = Path(folder, "model.xml")
         ov.save_model(converted, xml, compress_to_fp16=False)
         library = f"OpenVINO {ov.__version__.partition('-')[0]}"
         build = {**manifest.build, "target": "cpu", "library": library, "float_type": float_type}
         return CpuEngine(replace(manifest, build=build), xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
+
+
+def _convert(model: onnx.ModelProto) -> Any:
+    """Unlike `read_model`, OpenVINO's converter fuses SiLU into one operation, which quantised convolutions need.
+
+    It also fuses attention, and then drops the reshapes around it where their outer shapes agree, as a window's do.
+    That is a different function. It leaves alone an attention whose weights are an output, so they are outputs while
+    it runs. The CPU compiler later makes one kernel of the attention all the same.
+    """
+    exposed = copy_of(model)
+    weights = [node.output[0] for node in model.graph.node if node.op_type == "Softmax"]
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in weights)
+    try:
+        converted = ov.convert_model(io.BytesIO(exposed.SerializeToString()))
+    except Exception as error:  # OpenVINO's front end raises several unrelated types
+        raise DeployError(f"OpenVINO could not read the graph: {brief(error)}") from error
+    for result in converted.get_results()[len(model.graph.output) :]:
+        converted.remove_result(result)
+    return converted
 
 
 def build_for_cpu(request: Request) -> Built:

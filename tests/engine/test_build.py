@@ -8,6 +8,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import onnx
 import pytest
+import torch
 from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
@@ -22,7 +23,7 @@ from mqa_deploy.onnx_files import read_manifest
 from mqa_deploy.progress import silent
 from mqa_deploy.runtime.tensorrt_library import Library
 from tests.support.compare import assert_like_ultralytics
-from tests.support.graphs import randomised, to_onnx
+from tests.support.graphs import Net, randomised, to_onnx
 from tests.support.spellings import MultiQuery, Swin, between_convs
 
 SM86 = TensorRTOptions(sm=86)
@@ -175,3 +176,21 @@ def test_an_onnx_that_ultralytics_exported(checkpoint, pictures, tmp_path, optio
         with Detector(model) as detect:
             for picture in pictures[:3]:
                 assert_like_ultralytics(detect(picture), YOLO(theirs)(picture, imgsz=256, verbose=False)[0])
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_openvino_keeps_the_reshapes_around_windows_whose_outer_shapes_agree(has_bias):
+    def attend(net, x):
+        tiles = net.qkv(x).permute(0, 2, 3, 1).roll(2, 1).reshape(3, 4, 2, 4, 48).transpose(1, 2)
+        queries, keys, values = tiles.reshape(6, 16, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind()
+        scores = queries @ keys.transpose(2, 3)
+        if has_bias:
+            scores = scores + torch.arange(6 * 2 * 256.0).sin().reshape(6, 2, 16, 16)
+        mixed = (scores.softmax(-1) @ values).transpose(1, 2)
+        return mixed.reshape(3, 2, 4, 4, 16).transpose(1, 2).reshape(1, 12, 8, 16).roll(-2, 1).permute(0, 3, 1, 2)
+
+    net, maps = randomised(Net(attend, qkv=torch.nn.Conv2d(16, 48, 1))), torch.randn(1, 16, 12, 8)
+    converted = cpu._convert(optimize(to_onnx(net, maps.shape), "cpu").model)
+    compiled = cpu.ov.Core().compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    (found,) = compiled(maps.numpy()).values()
+    np.testing.assert_allclose(found, net(maps).detach(), atol=1e-4)
