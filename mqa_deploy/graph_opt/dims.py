@@ -107,7 +107,16 @@ def remainder(a: Dim, b: Dim) -> Dim:
 
 
 def modulo(a: Dim, b: Dim) -> Dim:
-    """Python's remainder, with the sign of `b`."""
+    """Python's remainder, with the sign of `b`.
+
+    Where the signs are known, no negative number is divided. TensorRT's shape inference loses track of a padding
+    that is computed that way, and fails on a window that covers the whole map.
+    """
+    if at_most(1, b) and at_most(0, a):
+        return remainder(a, b)
+    if at_most(1, b) and at_most(a, 0):  # `-size % window`, the usual way to write a padding
+        size = 0 - a
+        return (size + (b - 1)) // b * b - size
     return remainder(remainder(a, b) + b, b)
 
 

@@ -191,6 +191,8 @@ def _content(call: Call, fact: Fact) -> np.ndarray:
         return _elementwise(lambda item: compute("Sub", 0, item), inputs)
     if op == "Mod" and fact.dtype.is_integer():
         return _elementwise(remainder if attribute(node, "fmod") else modulo, inputs)
+    if op == "Div" and fact.dtype.is_integer():  # it may be part of a remainder, whose best recipe `modulo` knows
+        _elementwise(modulo, inputs)
     if op in ARITHMETIC and op != "Cast" and (op not in ("Min", "Max") or len(inputs) == 2):
         return _elementwise(lambda *items: compute(op, *items), inputs)
     raise Unknown

@@ -8,7 +8,7 @@ Feature maps lose their Shape readers, which would otherwise block the other pas
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import ARITHMETIC, Sym
+from mqa_deploy.graph_opt.dims import ARITHMETIC, Sym, at_most
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import VIEW_OPS, Declined, constant, op_of, operand, operands
 from mqa_deploy.graph_opt.shapes import is_fixed
@@ -25,7 +25,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
         editor.replace(value, editor.const(content, dtype.numpy()))
         return True
     users = [reader for reader in value.consumers() if editor.shapes[reader.outputs[0]].content is None]
-    if not users or not dtype.is_integer() or not _reads_a_feature_map(value):
+    if not users or not dtype.is_integer() or _is_in_final_form(editor, value):
         return False
     for reshape in [user for user in users if op_of(user) == "Reshape" and user.inputs[1] is value]:
         if (target := editor.shapes[reshape.outputs[0]].shape) and editor.shapes[operand(reshape)].shape:
@@ -37,19 +37,22 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _reads_a_feature_map(value: ir.Value) -> bool:
-    """Or uses Mod: either way, it is not yet in the form that this pass leaves."""
+def _is_in_final_form(editor: Editor, value: ir.Value) -> bool:
+    """Whether it reads no feature map's shape, uses no Mod and divides no negative size."""
     pending, seen = [value], {value}
     while pending:
         node = pending.pop().producer()
         if node is None:
             continue
         if op_of(node) == "Mod" or (op_of(node) == "Shape" and not operand(node).is_graph_input()):
-            return True
+            return False
+        dividend = editor.shapes[operand(node)].content if op_of(node) == "Div" else None
+        if dividend is not None and not all(at_most(0, size) for size in dividend.flat):
+            return False
         if op_of(node) != "Shape":
             pending += [known for known in operands(node) if known not in seen and constant(known) is None]
             seen.update(operands(node))
-    return False
+    return True
 
 
 PASS = Pass("shape arithmetic", {*ARITHMETIC, *VIEW_OPS, "Shape", "Concat", "Mod", "ConstantOfShape"}, _rewrite)
