@@ -22,7 +22,8 @@ CACHED_SHAPES = 24
 
 
 def has_bf16(core: Any) -> bool:
-    return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    """Whether this CPU computes in bf16. OpenVINO's list of capabilities also has it for CPUs that only convert it."""
+    return bool(core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16)
 
 
 @cache
