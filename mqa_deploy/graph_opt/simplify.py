@@ -1,10 +1,14 @@
 """The general clean-up that precedes our passes: constants, BatchNorm and repeated nodes, by onnxsim."""
 
 import onnx
-import onnxsim
 
 from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.extras import require
+from mqa_deploy.offline_cores import check_onnxruntime_can_start
 from mqa_deploy.onnx_files import metadata_of, opset_of
+
+check_onnxruntime_can_start()  # onnxsim imports it
+onnxsim = require("onnxsim")
 
 # Below this, Softmax, Split and Squeeze mean or take something else.
 MIN_OPSET = 13

@@ -14,11 +14,13 @@ import numpy as np
 
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.extras import install_command, require
+from mqa_deploy.offline_cores import check_onnxruntime_can_start
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
 from mqa_deploy.runtime.decode import Candidates
 from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, METADATA_KEY, Canvas, Manifest
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, manifest_from_metadata, to_network_input
 
+check_onnxruntime_can_start()
 ort = require("onnxruntime")
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
