@@ -18,7 +18,7 @@ from mqa_deploy.measure.bench import first_result
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.plots import figure
 from mqa_deploy.measure.timing import medians
-from mqa_deploy.runtime.cuda.driver import gpu_count
+from mqa_deploy.runtime.cuda.driver import find_gpu
 from mqa_deploy.runtime.tensorrt_library import NATIVE, find_library
 
 PAGE = Path("docs/benchmarks.md")
@@ -51,7 +51,7 @@ def main() -> None:
     frame, val = models.frame(), load_dataset(models.coco)
     their_kinds = {".pt": "pt", "ONNX": "onnx", "OpenVINO": "openvino", "OpenVINO INT8": "int8"}
     our_paths = {"ONNX": models.ours("onnx"), "cpu": models.ours("cpu"), "cpu INT8": models.ours("int8")}
-    if gpu_count() and find_library(NATIVE):
+    if find_gpu()[0] and find_library(NATIVE):
         their_kinds["TensorRT FP16"] = "engine"
         our_paths["TensorRT FP16"] = build_engine(models.ours("onnx"), precision="fp16").path
     theirs = {f"Ultralytics {name}": YOLO(models.theirs(kind), task="detect") for name, kind in their_kinds.items()}

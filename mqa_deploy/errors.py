@@ -1,8 +1,12 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
 
 
 class DeployError(Exception):
     """Bad input or a failed check. The message says what was found, what was expected and what to do."""
+
+
+class DeviceError(DeployError):
+    """The GPU or its libraries failed, through no fault of the image. Later calls in this process may fail too."""
 
 
 def brief(error: BaseException) -> str:

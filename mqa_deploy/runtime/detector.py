@@ -3,17 +3,18 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.errors import DeployError, DeviceError
 from mqa_deploy.files import PathLike
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+from mqa_deploy.runtime.batching import Batch, batches
 from mqa_deploy.runtime.decode import Selection, select
 from mqa_deploy.runtime.detections import Detections
-from mqa_deploy.runtime.images import load_image, path_of
+from mqa_deploy.runtime.images import DeviceFrame, load_image, path_of
 from mqa_deploy.runtime.letterbox import Placement, place, to_picture
 from mqa_deploy.runtime.live import LiveSource
 from mqa_deploy.runtime.manifest import Canvas
@@ -23,6 +24,8 @@ from mqa_deploy.runtime.video import VideoFile
 
 # Below this many pictures, compiling for throughput costs more than it saves.
 SHORT_LIST = 8
+
+Outcome = Detections | DeployError
 
 
 class Detector:
@@ -75,7 +78,7 @@ class Detector:
         if isinstance(picture, list | tuple) or (isinstance(picture, str | os.PathLike) and names_many(picture)):
             return list(self.stream(picture, **options))
         rules = self._rules_with(options)
-        (found,) = self._detect([self._load(picture)], [path_of(picture)], rules)
+        (found,) = self._detect([self._load(self._accept(picture, self._rgb), self._rgb)], [path_of(picture)], rules)
         return found
 
     def stream(
@@ -92,33 +95,24 @@ class Detector:
         `on_error` is given: then it gets the error and the picture is passed over.
         """
         rules, backend = self._rules_with(options), self.backend
-        if isinstance(frames, str | os.PathLike):
-            frames = VideoFile(frames) if is_video(frames) and not names_many(frames) else find_files(frames)
-        if isinstance(frames, np.ndarray) and frames.ndim < 4:
-            raise DeployError("stream() got one picture; expected an iterable of them. Call the Detector instead.")
-        is_ours = isinstance(frames, VideoFile | LiveSource)  # these give a new BGR array for each frame
-        steady, rgb = is_ours or isinstance(frames, list | tuple), self._rgb and not is_ours
+        source = _open_source(frames)
+        is_list, is_live = isinstance(source, list | tuple), isinstance(source, LiveSource)
+        is_decoded_here = isinstance(source, VideoFile | LiveSource)  # these give a new BGR array for each frame
+        rgb = self._rgb and not is_decoded_here
         # Reading ahead of a live source would only make its frames older.
-        in_turn = isinstance(frames, LiveSource) or (isinstance(frames, list | tuple) and len(frames) < SHORT_LIST)
-        batch = 1 if isinstance(frames, LiveSource) else backend.best_batch
-        if not steady and (batch > 1 or keep_images):
-            frames, steady = (frame.copy() if isinstance(frame, np.ndarray) else frame for frame in frames), True
-
-        def job(pictures: list[Any], release: Callable[[], None]) -> list[Detections | DeployError]:
-            if steady or all(map(path_of, pictures)):
-                release()
-            loaded = [self._try_load(picture, rgb) for picture in pictures]
-            good = [index for index, image in enumerate(loaded) if not isinstance(image, DeployError)]
-            images, paths = [loaded[index] for index in good], [path_of(pictures[index]) for index in good]
-            results = self._detect(images, paths, rules, not in_turn, release if batch == 1 else None)
-            for index, image, found in zip(good, images, results, strict=True):
-                loaded[index] = replace(found, image=image) if keep_images else found
-            return loaded
-
-        source = iter(frames)
-        batches = iter(lambda: list(islice(source, batch)), [])
-        jobs = (job(one, lambda: None) for one in batches) if in_turn else overlapped(job, batches, backend.workers + 1)
-        for outcomes in jobs:
+        in_turn = is_live or (isinstance(source, list | tuple) and len(source) < SHORT_LIST)
+        # A GPU frame is accepted on the thread that made it: the caller's for a list, and the reader's otherwise.
+        pictures: Iterable[Any] = (_or_error(self._accept, picture, rgb) for picture in source)
+        if is_list:
+            pictures = list(pictures)
+        may_refill = not (is_list or is_decoded_here)
+        work = batches(pictures, 1 if is_live else backend.best_batch, may_refill, keep_images)
+        job = partial(self._run_batch, rules=rules, rgb=rgb, keep_images=keep_images, side_by_side=not in_turn)
+        if in_turn:
+            results: Iterator[list[Outcome]] = (job(batch, lambda: None) for batch in work)
+        else:
+            results = overlapped(job, work, backend.workers + 1)
+        for outcomes in results:
             for outcome in outcomes:
                 if isinstance(outcome, Detections):
                     yield outcome
@@ -145,16 +139,35 @@ class Detector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self, picture: Any, rgb: bool | None = None) -> Any:
-        rgb = self._rgb if rgb is None else rgb
-        taken = self.backend.accept(picture, rgb)
-        return load_image(picture, self.manifest.channels, rgb) if taken is None else taken
+    def _accept(self, picture: Any, rgb: bool) -> Any:
+        return self.backend.accept(picture, rgb) or picture
 
-    def _try_load(self, picture: Any, rgb: bool) -> Any:
-        try:
-            return self._load(picture, rgb)
-        except DeployError as error:
-            return error
+    def _load(self, picture: Any, rgb: bool) -> Any:
+        if isinstance(picture, DeviceFrame | DeployError):
+            return picture
+        return load_image(picture, self.manifest.channels, rgb)
+
+    def _run_batch(
+        self,
+        batch: Batch,
+        release: Callable[[], None],
+        rules: Selection,
+        rgb: bool,
+        keep_images: bool,
+        side_by_side: bool,
+    ) -> list[Outcome]:
+        """`release` lets the source move on to its next frame."""
+        if not batch.is_borrowed:
+            release()
+        outcomes = [_or_error(self._load, picture, rgb) for picture in batch.pictures]
+        readable = [index for index, image in enumerate(outcomes) if not isinstance(image, DeployError)]
+        images, paths = [outcomes[i] for i in readable], [path_of(batch.pictures[i]) for i in readable]
+        results = self._detect(images, paths, rules, side_by_side, on_loaded=release)
+        for index, image, found in zip(readable, images, results, strict=True):
+            if keep_images:
+                found = replace(found, image=image.original if isinstance(image, DeviceFrame) else image)
+            outcomes[index] = found
+        return outcomes
 
     def _detect(
         self,
@@ -167,11 +180,12 @@ class Detector:
         """Up to one batch of images. Each gets the canvas it would get alone; those that share one run together."""
         placements: list[Placement] = [place(image.shape[:2], self.manifest, self._canvas) for image in images]
         found: dict[int, Detections] = {}
-        for canvas in dict.fromkeys(placement.canvas for placement in placements):
+        canvases = list(dict.fromkeys(placement.canvas for placement in placements))
+        for canvas in canvases:
             members = [index for index, placement in enumerate(placements) if placement.canvas == canvas]
             with self.backend.runner(len(members), canvas, side_by_side) as runner:
                 runner.load([images[i] for i in members], [placements[i] for i in members], rules.logit_floor)
-                if on_loaded:
+                if on_loaded and canvas == canvases[-1]:
                     on_loaded()
                 runner.run()
                 candidates = [runner.candidates(slot) for slot in range(len(members))]
@@ -198,3 +212,21 @@ class Detector:
             return [int(text)]
         known = ", ".join(self.names[:20]) + (", ..." if len(self.names) > 20 else "")
         raise DeployError(f"No class {wanted!r}; expected an index under {len(self.names)} or one of: {known}")
+
+
+def _open_source(frames: Iterable[Any] | PathLike) -> Iterable[Any]:
+    if isinstance(frames, str | os.PathLike):
+        return VideoFile(frames) if is_video(frames) and not names_many(frames) else find_files(frames)
+    if isinstance(frames, np.ndarray) and frames.ndim < 4:
+        raise DeployError("stream() got one picture; expected an iterable of them. Call the Detector instead.")
+    return frames
+
+
+def _or_error(step: Callable[..., Any], *arguments: Any) -> Any:
+    """The step's result, or what is wrong with its image. A failing GPU is no fault of one image, so that raises."""
+    try:
+        return step(*arguments)
+    except DeviceError:
+        raise
+    except DeployError as error:
+        return error

@@ -2,7 +2,7 @@
 
 import io
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -25,6 +25,18 @@ _CONVERSIONS = {
     (4, 1, False): cv2.COLOR_BGRA2GRAY,
     (4, 1, True): cv2.COLOR_RGBA2GRAY,
 }
+
+
+class DeviceFrame(NamedTuple):
+    """An image in GPU memory: uint8 [height, width, channels] in the model's channel order, with strides in bytes."""
+
+    address: int
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+    original: Any = None
+    """The object that the caller gave."""
+    capsule: Any = None
+    """DLPack's hold on the memory."""
 
 
 def path_of(picture: object) -> str | None:

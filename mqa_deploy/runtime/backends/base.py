@@ -13,6 +13,7 @@ import numpy as np
 
 from mqa_deploy.errors import DeployError
 from mqa_deploy.runtime.decode import Candidates, anchor_grid, decode_above
+from mqa_deploy.runtime.images import DeviceFrame
 from mqa_deploy.runtime.letterbox import Placement, paint
 from mqa_deploy.runtime.manifest import Canvas, Manifest
 
@@ -97,8 +98,8 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def accept(self, frame: Any, rgb: bool) -> Any:
-        """A frame that this backend takes as it is, bypassing `load_image`, or None."""
+    def accept(self, frame: Any, rgb: bool) -> DeviceFrame | None:
+        """A frame in this backend's own memory, which bypasses `load_image`. None for any other."""
         return None
 
     def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
@@ -121,18 +122,19 @@ class Backend(ABC):
 class Pool(Generic[T]):
     """Up to `size` things, made on demand and lent to one thread at a time."""
 
-    def __init__(self, make: Callable[[], T], size: int) -> None:
+    def __init__(self, make: Callable[..., T], size: int) -> None:
         self._make, self._size = make, size
         self._idle: list[T] = []
         self._slots = threading.Semaphore(size)
 
     @contextmanager
-    def borrow(self) -> Iterator[T]:
+    def borrow(self, *arguments: Any) -> Iterator[T]:
+        """`arguments` are for `make`, if a new one is needed."""
         with self._slots:
             try:
                 item = self._idle.pop()
             except IndexError:
-                item = self._make()
+                item = self._make(*arguments)
             try:
                 yield item
             finally:

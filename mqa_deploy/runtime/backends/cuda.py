@@ -1,21 +1,26 @@
-"""The backend for any network that runs on a CUDA stream. TensorRT is one; the GPU checks use PyTorch as another."""
+"""The backend for any network that runs on a CUDA stream. TensorRT is one; `doctor --test` has a toy one."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mqa_deploy.errors import DeployError
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Pool, Runner
-from mqa_deploy.runtime.cuda.driver import Gpu
+from mqa_deploy.runtime.cuda.driver import Gpu, Stream, no_other_capture
+from mqa_deploy.runtime.cuda.fast_runner import FastRunner
 from mqa_deploy.runtime.cuda.frames import device_frame
 from mqa_deploy.runtime.cuda.kernels import Kernels
-from mqa_deploy.runtime.cuda.runner import CudaRunner, Network, Shape
+from mqa_deploy.runtime.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
+from mqa_deploy.runtime.images import DeviceFrame
 from mqa_deploy.runtime.manifest import Canvas, Manifest
+
+
+class FastPathOff(UserWarning):
+    """Detection goes on by the plain path, with the same results."""
 
 
 class Profile(NamedTuple):
@@ -23,7 +28,7 @@ class Profile(NamedTuple):
 
     smallest: Shape
     largest: Shape
-    open_network: Callable[[], Network]
+    open_network: Callable[[], CudaNetwork]
 
 
 class CudaBackend(Backend):
@@ -34,24 +39,23 @@ class CudaBackend(Backend):
         self, manifest: Manifest, gpu: Gpu, profiles: list[Profile], description: str, fast: bool = True
     ) -> None:
         self.manifest, self.gpu, self.description = manifest, gpu, description
-        self._kernels = None
-        if fast:
+        self._kernels: Kernels | None = None
+        with gpu.current():
+            self._frame_stream = Stream(gpu)  # it only ever waits for the work that writes a GPU frame
             try:
-                with gpu.current():
-                    self._kernels = Kernels(gpu)
+                self._kernels = Kernels(gpu) if fast else None
             except DeployError as error:
-                warnings.warn(
-                    f"The fast GPU path is off, so detection is slower but no different: {error}", stacklevel=2
-                )
-        self._pools = [(profile, Pool(partial(self._open_runner, profile), self.workers)) for profile in profiles]
+                self._switch_fast_path_off(str(error))
+        self._pools = [(profile, Pool(self._open_runner, self.workers)) for profile in profiles]
 
-    def accept(self, frame: Any, rgb: bool) -> Any:
-        return device_frame(frame, self.manifest.channels, rgb, self.gpu.index)
+    def accept(self, frame: Any, rgb: bool) -> DeviceFrame | None:
+        return device_frame(frame, self.manifest.channels, rgb, self.gpu, self._frame_stream)
 
     @contextmanager
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> Iterator[Runner]:
         shape = self.manifest.input_shape(canvas, batch)
-        with self.gpu.current(), self._serving(shape)[1].borrow() as runner:
+        profile, pool = self._serving(shape)
+        with self.gpu.current(), pool.borrow(profile, shape) as runner:
             runner.prepare(shape)
             yield runner
 
@@ -59,7 +63,7 @@ class CudaBackend(Backend):
         shape, totals = self.manifest.input_shape(images.shape[1:3], len(images)), Counter[str]()
         with self.gpu.current():
             network = self._serving(shape)[0].open_network()
-            runner = CudaRunner(self.manifest, self.gpu, network, shape)
+            runner = PlainRunner(self.manifest, self.gpu, network, shape)
             runner.prepare(shape)
             runner.images[:] = images
             runner.infer()
@@ -68,7 +72,7 @@ class CudaBackend(Backend):
                 runner.infer()
         return [LayerTime(name, "kernel", ms / runs) for name, ms in totals.items()]
 
-    def _serving(self, shape: Shape) -> tuple[Profile, Pool[CudaRunner]]:
+    def _serving(self, shape: Shape) -> tuple[Profile, Pool[PlainRunner]]:
         for profile, pool in self._pools:
             if all(
                 low <= side <= high for low, side, high in zip(profile.smallest, shape, profile.largest, strict=True)
@@ -78,14 +82,26 @@ class CudaBackend(Backend):
         raise DeployError(f"The input {shape} is outside this engine's profiles ({ranges}). Export and build for it.")
 
     def close(self) -> None:
-        with self.gpu.current():
-            for _, pool in self._pools:
-                pool.drain()
-        self._pools, self._kernels = [], None
+        runners = [pool.drain() for _, pool in self._pools]
+        with self.gpu.current(), no_other_capture():  # TensorRT frees its memory as the last references go
+            runners.clear()
+            self._pools, self._kernels = [], None
 
-    def _open_runner(self, profile: Profile) -> CudaRunner:
-        runner = CudaRunner(self.manifest, self.gpu, profile.open_network(), profile.largest)
-        if self._kernels:
-            runner.prepare(profile.largest)
-            runner.speed_up(self._kernels)
-        return runner
+    def _open_runner(self, profile: Profile, first_shape: Shape) -> PlainRunner:
+        network = profile.open_network()
+        if kernels := self._kernels:
+            runner = FastRunner(self.manifest, self.gpu, network, profile.largest, kernels)
+            runner.prepare(first_shape)
+            runner.infer()  # a failure up to here is not the fast path's
+            try:
+                if runner.agrees_with_plain_path():
+                    return runner
+                self._switch_fast_path_off("its answers differ from the plain path's.")
+            except DeployError as error:
+                self._switch_fast_path_off(str(error))
+        return PlainRunner(self.manifest, self.gpu, network, profile.largest)
+
+    def _switch_fast_path_off(self, reason: str) -> None:
+        self._kernels = None
+        message = f"The fast GPU path is off, so detection is slower but no different: {reason}"
+        warnings.warn(message, FastPathOff, stacklevel=2)

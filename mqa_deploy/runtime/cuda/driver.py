@@ -2,53 +2,69 @@
 
 import ctypes
 import math
+import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.errors import DeployError, DeviceError, brief
 from mqa_deploy.extras import require
+
+# Freeing memory waits for the whole GPU, which breaks a graph capture. The garbage collector can ask for that at any
+# moment, so what it finds during a capture is freed afterwards.
+_capture_lock = threading.Lock()
+_waiting_frees: deque[Callable[[], None]] = deque()
 
 
 def api() -> Any:
     return require("cuda.bindings.driver")
 
 
-class CudaError(DeployError):
-    pass
-
-
 def call(name: str, *args: Any) -> Any:
     try:
         status, *results = getattr(api(), name)(*args)
     except (RuntimeError, OSError) as error:  # no driver library on this machine
-        raise CudaError(f"Found no NVIDIA driver ({brief(error)}).") from error
+        raise DeviceError(f"Found no NVIDIA driver ({brief(error)}).") from error
     if int(status) != 0:
-        raise CudaError(f"The CUDA call {name} failed with {getattr(status, 'name', status)}.")
+        raise DeviceError(f"The CUDA call {name} failed with {getattr(status, 'name', status)}.")
     return results[0] if results else None
 
 
-def gpu_count() -> int:
+@contextmanager
+def no_other_capture() -> Iterator[None]:
+    """While the block runs, none of our other threads captures a graph, and none of our memory is freed."""
     try:
-        call("cuInit", 0)
-        return int(call("cuDeviceGetCount"))
-    except DeployError:
-        return 0
+        with _capture_lock:
+            yield
+    finally:
+        _free_unless_capturing()
+
+
+def _free_unless_capturing() -> None:
+    while _waiting_frees and _capture_lock.acquire(blocking=False):
+        try:
+            while _waiting_frees:
+                _waiting_frees.popleft()()
+        finally:
+            _capture_lock.release()
 
 
 class Gpu:
-    """A device's primary context, which TensorRT and PyTorch share."""
+    """A device's primary context, which TensorRT and PyTorch share.
+
+    It is kept until the process ends, since TensorRT's objects may be destroyed at any later time and need it then.
+    """
 
     def __init__(self, index: int = 0) -> None:
         call("cuInit", 0)
-        if index >= (count := gpu_count()):
-            raise CudaError(f"Asked for cuda:{index}, but this machine has {count} GPU(s), counted from 0.")
+        if index >= (count := int(call("cuDeviceGetCount"))):
+            raise DeviceError(f"Asked for cuda:{index}, but this machine has {count} GPU(s), counted from 0.")
         self.index, self._device = index, call("cuDeviceGet", index)
         self._context = call("cuDevicePrimaryCtxRetain", self._device)
-        weakref.finalize(self, api().cuDevicePrimaryCtxRelease, self._device).atexit = False
         self.name = call("cuDeviceGetName", 128, self._device).partition(b"\0")[0].decode().strip()
         self.sm = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.shares_memory = bool(self._attribute("INTEGRATED"))
@@ -69,11 +85,23 @@ class Gpu:
             with suppress(DeployError), self.current():
                 call(release, handle)
 
-        weakref.finalize(owner, free).atexit = False
+        def free_when_safe() -> None:
+            _waiting_frees.append(free)
+            _free_unless_capturing()
+
+        weakref.finalize(owner, free_when_safe).atexit = False
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call("cuDeviceGetAttribute", attribute, self._device))
+
+
+def find_gpu() -> tuple[Gpu | None, str | None]:
+    """The first GPU, or else why there is none."""
+    try:
+        return Gpu(), None
+    except DeployError as error:
+        return None, str(error).rstrip(".")
 
 
 class DeviceMemory:
@@ -95,6 +123,19 @@ class PinnedMemory:
         return np.frombuffer(self._bytes, dtype, math.prod(shape)).reshape(shape)
 
 
+class InputMemory:
+    """Bytes that the host writes and the GPU reads at `address`: in place on a Jetson, and after a copy elsewhere."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.pinned = PinnedMemory(gpu, size)
+        self._on_device = None if gpu.shares_memory else DeviceMemory(gpu, size)
+        self.address = (self._on_device or self.pinned).address
+
+    def upload(self, stream: "Stream", start: int, size: int) -> None:
+        if self._on_device:
+            stream.upload(self.address + start, self.pinned.host + start, size)
+
+
 class Stream:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -111,16 +152,20 @@ class Stream:
         call("cuStreamSynchronize", self.handle)
 
     def record(self, work: Callable[[], None]) -> "Graph":
-        """Capture what `work` enqueues, to replay it with one call."""
-        call("cuStreamBeginCapture", self.handle, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            work()
-        finally:
-            captured = call("cuStreamEndCapture", self.handle)
-        try:
-            return Graph(self._gpu, call("cuGraphInstantiate", captured, 0))
-        finally:
-            call("cuGraphDestroy", captured)
+        """Capture what `work` enqueues, to replay it with one call. After a failure the stream can still be used."""
+        captured = None
+        with no_other_capture():
+            mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            call("cuStreamBeginCapture", self.handle, mode)
+            try:
+                try:
+                    work()
+                finally:
+                    captured = call("cuStreamEndCapture", self.handle)
+                return Graph(self._gpu, call("cuGraphInstantiate", captured, 0))
+            finally:
+                if captured is not None:
+                    call("cuGraphDestroy", captured)
 
 
 class Graph:

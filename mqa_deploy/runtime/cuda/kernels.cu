@@ -1,28 +1,15 @@
 // Each thread does one pixel or one anchor, with no shared memory, so the tests can also run this file on a CPU.
 
+// The two source rows or columns that one row or column of the result mixes, and their 11-bit weights.
 struct Tap {
     int first, second, first_weight, second_weight;
 };
 
-// cv2.resize's two source pixels and 11-bit weights. At a border it moves a column's weight, but only clamps a row.
-__device__ Tap linear_tap(int index, int source_size, int target_size, bool is_column) {
-    double scale = 1.0 / ((double)target_size / source_size);
-    float position = (float)((index + 0.5) * scale - 0.5);
-    int first = (int)floorf(position);
-    float fraction = position - first;
-    if (is_column && (first < 0 || first >= source_size - 1)) fraction = 0.f;
-    Tap tap;
-    tap.first = min(max(first, 0), source_size - 1);
-    tap.second = min(max(first + 1, 0), source_size - 1);
-    tap.first_weight = (int)rintf((1.f - fraction) * 2048.f);
-    tap.second_weight = (int)rintf(fraction * 2048.f);
-    return tap;
-}
-
+// `taps` holds those of the `height` rows, then those of the `width` columns.
 // Strides are in bytes and may be negative, which is how RGB is read as BGR.
 extern "C" __global__ void letterbox(
     const unsigned char* image, long long row_stride, long long column_stride, long long channel_stride,
-    int image_height, int image_width, int height, int width, int top, int left,
+    const Tap* taps, int height, int width, int top, int left,
     unsigned char* canvas, int canvas_height, int canvas_width, int channels, int padding) {
     int pixel = blockIdx.x * blockDim.x + threadIdx.x;
     if (pixel >= canvas_height * canvas_width) return;
@@ -32,7 +19,7 @@ extern "C" __global__ void letterbox(
         for (int c = 0; c < channels; ++c) out[c] = padding;
         return;
     }
-    Tap row = linear_tap(y, image_height, height, false), column = linear_tap(x, image_width, width, true);
+    Tap row = taps[y], column = taps[height + x];
     long long near = column.first * column_stride, far = column.second * column_stride;
     for (int c = 0; c < channels; ++c) {
         const unsigned char* upper = image + row.first * row_stride + c * channel_stride;

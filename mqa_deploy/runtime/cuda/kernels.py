@@ -1,32 +1,34 @@
-"""Compiling kernels.cu with NVRTC, and launching its kernels."""
+"""Compiling a file of CUDA kernels with NVRTC, and launching them."""
 
-from ctypes import c_int, c_longlong, c_void_p
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.errors import brief
-from mqa_deploy.extras import require
-from mqa_deploy.runtime.cuda.driver import CudaError, Gpu, Stream, call
-from mqa_deploy.runtime.cuda.frames import DeviceFrame
-from mqa_deploy.runtime.letterbox import PADDING, Placement
+from mqa_deploy.errors import DeviceError, brief
+from mqa_deploy.extras import install_command, require
+from mqa_deploy.runtime.cuda.driver import Gpu, Stream, call
 
 SOURCE = Path(__file__).with_name("kernels.cu")
-BLOCK = 128
+THREADS_PER_BLOCK = 128
 
 
-def compile_kernels(sm: int) -> bytes:
+@cache
+def compile_kernels(sm: int, source: Path = SOURCE) -> bytes:
     nvrtc = require("cuda.bindings.nvrtc")
     try:
-        status, program = nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"kernels.cu", 0, [], [])
+        status, program = nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
     except (RuntimeError, OSError) as error:
-        raise CudaError(f"Found no NVRTC library ({brief(error)}). It comes with the CUDA toolkit.") from error
+        raise DeviceError(
+            f"Found no NVRTC library to compile the kernels with. On a Jetson, run sudo apt install nvidia-jetpack; "
+            f"elsewhere, {install_command('cuda')}. The loader said: {brief(error)}"
+        ) from error
     try:
-        # A fused multiply-add would round differently from OpenCV.
-        options = [f"--gpu-architecture=sm_{sm}".encode(), b"--fmad=false"]
+        options = [f"--gpu-architecture=sm_{sm}".encode()]
         if int(status) != 0 or int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]) != 0:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise CudaError(f"NVRTC could not compile for SM {sm}: {log.decode(errors='replace').strip(chr(0))}")
+            raise DeviceError(f"NVRTC could not compile for SM {sm}: {log.decode(errors='replace').strip(chr(0))}")
         binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, binary)
         return bytes(binary)
@@ -35,35 +37,17 @@ def compile_kernels(sm: int) -> bytes:
 
 
 class Kernels:
-    def __init__(self, gpu: Gpu) -> None:
-        module = call("cuModuleLoadData", compile_kernels(gpu.sm))
-        gpu.owns(self, "cuModuleUnload", module)
-        self._letterbox = call("cuModuleGetFunction", module, b"letterbox")
-        self._select = call("cuModuleGetFunction", module, b"select_anchors")
+    """The kernels of one source file, loaded on a GPU."""
 
-    def letterbox(self, stream: Stream, frame: DeviceFrame, placement: Placement, canvas: int) -> None:
-        geometry = (*placement.original, *placement.resized, placement.top, placement.left)
-        arguments = [
-            (frame.address, c_void_p),
-            *((stride, c_longlong) for stride in frame.strides),
-            *((number, c_int) for number in geometry),
-            (canvas, c_void_p),
-            *((number, c_int) for number in (*placement.canvas, frame.shape[2], PADDING)),
-        ]
-        _launch(self._letterbox, stream, placement.canvas[0] * placement.canvas[1], arguments)
+    def __init__(self, gpu: Gpu, source: Path = SOURCE) -> None:
+        self._module = call("cuModuleLoadData", compile_kernels(gpu.sm, source))
+        gpu.owns(self, "cuModuleUnload", self._module)
+        self._functions: dict[str, Any] = {}
 
-    def select(
-        self, stream: Stream, boxes: int, logits: int, shape: tuple[int, int, int], control: int, rows: int
-    ) -> None:
-        """`shape` is that of the logits: (batch, anchors, classes)."""
-        arguments = [
-            *((address, c_void_p) for address in (boxes, logits)),
-            *((number, c_int) for number in shape),
-            *((address, c_void_p) for address in (control, rows)),
-        ]
-        _launch(self._select, stream, shape[0] * shape[1], arguments)
-
-
-def _launch(kernel: Any, stream: Stream, threads: int, arguments: list[tuple[int, Any]]) -> None:
-    values, types = zip(*arguments, strict=True)
-    call("cuLaunchKernel", kernel, -(-threads // BLOCK), 1, 1, BLOCK, 1, 1, 0, stream.handle, (values, types), 0)
+    def launch(self, name: str, stream: Stream, threads: int, arguments: Sequence[tuple[int, Any]]) -> None:
+        """Each argument is a value and its ctypes type."""
+        if name not in self._functions:
+            self._functions[name] = call("cuModuleGetFunction", self._module, name.encode())
+        grid, block = (-(-threads // THREADS_PER_BLOCK), 1, 1), (THREADS_PER_BLOCK, 1, 1)
+        values, types = zip(*arguments, strict=True)
+        call("cuLaunchKernel", self._functions[name], *grid, *block, 0, stream.handle, (values, types), 0)

@@ -1,0 +1,107 @@
+"""The fast path: only the anchors above the threshold come back, and the launches are replayed as one CUDA graph."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from ctypes import c_int, c_void_p
+from typing import Any
+
+import numpy as np
+
+from mqa_deploy.errors import DeviceError
+from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Graph, PinnedMemory
+from mqa_deploy.runtime.cuda.kernels import Kernels
+from mqa_deploy.runtime.cuda.letterbox import GpuLetterbox
+from mqa_deploy.runtime.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
+from mqa_deploy.runtime.decode import Candidates, decode
+from mqa_deploy.runtime.images import DeviceFrame
+from mqa_deploy.runtime.letterbox import Placement, paint
+from mqa_deploy.runtime.manifest import Manifest
+
+# The first run at a shape may allocate, which a graph cannot hold. The later counts are second chances, since the
+# app can break a capture by waiting for the whole GPU.
+CAPTURE_AFTER_RUNS = (1, 16, 256)
+
+
+class FastRunner(PlainRunner):
+    """Gives exactly the plain runner's results."""
+
+    def __init__(self, manifest: Manifest, gpu: Gpu, network: CudaNetwork, largest: Shape, kernels: Kernels) -> None:
+        super().__init__(manifest, gpu, network, largest)
+        self._kernels = kernels
+        self._letterbox = GpuLetterbox(gpu, kernels, self._stream, largest[1:3], manifest.channels)
+        # The selection kernel's threshold, followed by its count of rows for each image.
+        control_size = 4 * (1 + largest[0])
+        self._control = DeviceMemory(gpu, control_size)
+        self._control_before, self._control_after = PinnedMemory(gpu, control_size), PinnedMemory(gpu, control_size)
+        self._control_before.array((control_size,), np.uint8)[:] = 0
+        self._graph: Graph | None = None
+        self._runs_at_shape = 0
+
+    def load(self, frames: Sequence[Any], placements: Sequence[Placement], logit_floor: float) -> None:
+        self._set_floor(logit_floor)
+        size = self.images[0].nbytes
+        for slot, (frame, placement) in enumerate(zip(frames, placements, strict=True)):
+            if isinstance(frame, DeviceFrame) and self._letterbox.matches_opencv(placement):
+                self._letterbox.paint(frame, placement, self._input.address + slot * size)
+            else:
+                paint(self._on_host(frame), placement, self.images[slot])
+                self._input.upload(self._stream, slot * size, size)
+
+    def run(self) -> None:
+        is_due = self._graph is None and self._runs_at_shape in CAPTURE_AFTER_RUNS
+        if is_due and self._network.can_be_captured(self._stream):
+            with suppress(DeviceError):  # a fault that is not the capture's own shows again just below
+                self._graph = self._stream.record(self._enqueue)
+        if self._graph:
+            self._graph.launch(self._stream)
+        else:
+            self._enqueue()
+        self._stream.wait()
+        self._runs_at_shape += 1
+
+    def candidates(self, index: int) -> Candidates:
+        rows = self._selected_rows(index)
+        anchors = self._anchors[rows[:, 0].astype(np.intp)]
+        return decode(rows[:, 1:5], rows[:, 5:], anchors)._replace(anchors=len(self._anchors))
+
+    def agrees_with_plain_path(self) -> bool:
+        """Tries both on noise, at the prepared shape."""
+        self.images[:] = np.random.default_rng(0).integers(0, 256, self.images.shape, np.uint8)
+        boxes, logits = (output[-1].copy() for output in self.infer())
+        floor = float(np.sort(logits.max(axis=1))[len(logits) * 9 // 10 - 1])
+        kept = np.flatnonzero(~(logits <= floor).all(axis=1))
+        expected = np.column_stack([kept, boxes[kept], logits[kept]])
+        self._set_floor(floor)
+        for _ in range(CAPTURE_AFTER_RUNS[0] + 1):  # the last run is a replayed graph
+            self._results.array((self._results.size,), np.uint8)[:] = 0
+            self.run()
+            if not np.array_equal(self._selected_rows(len(self.images) - 1), expected, equal_nan=True):
+                return False
+        return True
+
+    def _bind(self, shape: Shape) -> None:
+        self._graph, self._runs_at_shape = None, 0
+        super()._bind(shape)
+
+    def _set_floor(self, logit_floor: float) -> None:
+        self._control_before.array((1,), np.float32)[0] = self.logit_floor = logit_floor
+
+    def _enqueue(self) -> None:
+        stream, control = self._stream, self._control.address
+        stream.upload(control, self._control_before.host, self._control_before.size)
+        self._network.enqueue(stream)
+        batch, anchors, classes = self._logits_shape
+        arguments = [
+            *((address, c_void_p) for address in (self._boxes.address, self._logits.address)),
+            *((number, c_int) for number in (batch, anchors, classes)),
+            *((address, c_void_p) for address in (control, self._results.address)),
+        ]
+        self._kernels.launch("select_anchors", stream, batch * anchors, arguments)
+        stream.download(self._control_after.host, control, self._control_after.size)
+
+    def _selected_rows(self, index: int) -> np.ndarray:
+        """[anchor, 4 distances, logits] for each anchor of one image that passed the threshold."""
+        batch, anchors, classes = self._logits_shape
+        count = self._control_after.array((1 + batch,), np.int32)[1 + index]
+        rows = self._results.array((batch, anchors, 5 + classes), np.float32)[index, :count]
+        return rows[np.argsort(rows[:, 0])]  # threads finish in any order, and ties must not depend on it
