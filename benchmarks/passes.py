@@ -16,7 +16,8 @@ import torch
 
 from benchmarks.common import WORK, Models, machine, markdown, publish, scaled_up
 from mqa_deploy.engine.fp16 import to_fp16
-from mqa_deploy.engine.tensorrt_builder import Builder, TensorRTOptions
+from mqa_deploy.engine.tensorrt_builder import Builder
+from mqa_deploy.engine.tensorrt_options import TensorRTOptions
 from mqa_deploy.export import export
 from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.pipeline import example_feeds
@@ -41,7 +42,7 @@ def runner(model: onnx.ModelProto, target: str) -> Callable[[], Any]:
 def kernels(model: onnx.ModelProto) -> tuple[int, float, int]:
     """Kernels, megabytes moved and fused attentions of a real FP16 engine for SM 86."""
     half = to_fp16(model, example_feeds(model)).model
-    _, (built,) = Builder(TensorRTOptions(sm=86)).build(half, [], "fp16", (), silent)
+    (built,) = Builder(TensorRTOptions(sm=86)).build(half, [], "fp16", (), silent).kernels
     return len(built), sum(kernel.bytes_moved for kernel in built) / 1e6, sum(kernel.is_attention for kernel in built)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from mqa_deploy import __version__
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
-from mqa_deploy.engine.tensorrt import build_for_tensorrt, graph_for_tensorrt
-from mqa_deploy.engine.tensorrt_builder import TensorRTOptions
+from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
+from mqa_deploy.engine.tensorrt_options import TensorRTOptions
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import PathLike, check_output
 from mqa_deploy.loading import as_onnx
@@ -54,9 +54,12 @@ def build_engine(
     check_suffix(path, "cpu" if target == "cpu" else "tensorrt")
     request = _request(source, path, precision, data, max_drop, code, progress)
     request = replace(request, optimize=optimize, save_onnx=graph_path)
+    # Each target's libraries are imported only when it is asked for.
     if target == "tensorrt":
+        from mqa_deploy.engine.tensorrt import build_for_tensorrt
+
         return build_for_tensorrt(request, options)
-    from mqa_deploy.engine.cpu import build_for_cpu  # OpenVINO is not needed for TensorRT
+    from mqa_deploy.engine.cpu import build_for_cpu
 
     return build_for_cpu(request)
 

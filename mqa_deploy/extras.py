@@ -10,6 +10,7 @@ EXTRA_FOR_MODULE = {
     "cv2": "opencv",
     "faster_coco_eval": "build",
     "matplotlib": "build",
+    "polygraphy": "build",
     "pyarrow": "ray",
     "onnx": "build",
     "onnx_ir": "build",

@@ -81,7 +81,7 @@ def build_engine(
     profile: Annotated[list[str] | None, Option(metavar="HxW", help="A canvas to tune for. Repeatable.")] = None,
     workspace: Annotated[int | None, Option(min=1, metavar="MIB", help="TensorRT's scratch memory limit.")] = None,
     timing_cache: Annotated[Path | None, Option(help="Read and update this file, for quicker rebuilds.")] = None,
-    dla: Annotated[int | None, Option(metavar="CORE", help="Run on a Jetson's DLA where possible.")] = None,
+    dla: Annotated[int | None, Option(metavar="CORE", help="With --fp16: use a Jetson's DLA.")] = None,
     save_onnx: Annotated[Path | None, Option(help="Also write the exact graph given to the builder.")] = None,
     code: Code = None,
     optimize: Optimize = True,

@@ -50,7 +50,12 @@ def outputs_of(model: onnx.ModelProto) -> Callable[[np.ndarray], Outputs]:
 
 
 def compare(
-    infer: Callable[[np.ndarray], Outputs], reference: onnx.ModelProto, manifest: Manifest, precision: str, what: str
+    infer: Callable[[np.ndarray], Outputs],
+    reference: onnx.ModelProto,
+    manifest: Manifest,
+    precision: str,
+    what: str,
+    advice: str | None = None,
 ) -> float:
     expected, worst = outputs_of(reference), 0.0
     for feed in probe_feeds(manifest):
@@ -58,10 +63,11 @@ def compare(
         worst = max(worst, *map(rms_error, infer(images), expected(images)))
         if worst > ALLOWED_ERROR[precision]:
             finding = "are not finite" if np.isinf(worst) else f"are off by {worst:.1%} of their spread"
-            advice = "Please report the model." if precision == "fp32" else "Build with --fp32 instead."
+            if advice is None:
+                advice = "Please report the model." if precision == "fp32" else "Build with --fp32 instead."
             raise DeployError(
                 f"{what} does not match the ONNX: at {canvas_text(images.shape[1:3])} its outputs {finding} "
-                f"(allowed for {precision}: {ALLOWED_ERROR[precision]:.1%}). No engine was written. {advice}"
+                f"(allowed for {precision}: {ALLOWED_ERROR[precision]:.1%}). No engine was written. {advice}".strip()
             )
     return worst
 

@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 # How listings name a type, across versions -> (our name, bytes)
 TYPES = {"int8": ("int8", 1), "half": ("fp16", 2), "fp16": ("fp16", 2), "float": ("fp32", 4), "fp32": ("fp32", 4)}
-NOT_KERNELS = ("signal", "wait", "shape_call", "noop", "constant")
+NOT_KERNELS = ("shapehosttodevice", "signal", "wait", "shape_call", "noop", "constant")
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,19 @@ class Kernel:
     def is_attention(self) -> bool:
         return "_mha" in self.name.lower()
 
+    @property
+    def is_on_dla(self) -> bool:
+        return self.kind.lower() == "dla"
+
+    @property
+    def multiplies(self) -> bool:
+        """False for copies and for generated pointwise code, which a convolution's name can label too."""
+        return self.kind != "kgen" and "reformat" not in self.kind.lower()
+
 
 def from_build_log(listing: str) -> list[list[Kernel]]:
     """Kernels for each profile, from the "Layers:" message of a detailed TensorRT-RTX build."""
-    profiles: dict[str, list[Kernel]] = {}
+    described = []
     for line in listing.splitlines():
         fields = re.match(r"Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:, Constants: (.*?))?, Outputs: (.*)", line)
         if fields and fields[2].lower() not in NOT_KERNELS:
@@ -40,16 +51,14 @@ def from_build_log(listing: str) -> list[list[Kernel]]:
                 ]
                 for part in (fields[3], fields[4] or "", fields[5])
             )
-            profile = re.search(r"_myl(\d+)_\d+$", fields[1])
-            kernel = _kernel(fields[1], fields[2], line, inputs, weights + outputs)
-            profiles.setdefault(profile[1] if profile else "0", []).append(kernel)
-    return list(profiles.values())
+            described.append((_kernel(fields[1], fields[2], line, inputs, weights + outputs), line))
+    return _by_profile(described)
 
 
 def from_inspector(information: str) -> list[list[Kernel]]:
     """Kernels for each profile, from an engine inspector's JSON."""
-    profiles: dict[str, list[Kernel]] = {}
-    for layer in json.loads(information)["Layers"]:
+    described = []
+    for layer in json.loads(information, strict=False)["Layers"]:
         if isinstance(layer, dict) and layer.get("LayerType", "").lower() not in NOT_KERNELS:
             inputs, outputs = (
                 [
@@ -58,16 +67,43 @@ def from_inspector(information: str) -> list[list[Kernel]]:
                 ]
                 for side in ("Inputs", "Outputs")
             )
-            profile = re.search(r"\[profile (\d+)\]", layer["Name"])
             kernel = _kernel(layer["Name"], layer["LayerType"], layer.get("Metadata", ""), inputs, outputs)
-            profiles.setdefault(profile[1] if profile else "0", []).append(kernel)
-    return list(profiles.values())
+            described.append((kernel, json.dumps(layer)))
+    return _by_profile(described)
+
+
+def _by_profile(described: list[tuple[Kernel, str]]) -> list[list[Kernel]]:
+    """Splits a listing, which goes profile by profile. Each kernel comes with all the text that describes it.
+
+    From the second profile on, most names end in "[profile N]". Kernels that TensorRT's compiler generated end in
+    "_mylK_I" instead, where K numbers a compiled region and not a profile. A region belongs to the profile that any of
+    its tensors names, or else starts a new one if it computes a node again.
+    """
+    profiles: dict[int, list[Kernel]] = {}
+    current = 0
+    for region, members in groupby(described, key=lambda pair: _region_of(pair[0]) or id(pair)):
+        kernels, texts = zip(*members, strict=True)
+        marks = [int(number) for number in re.findall(r"\[profile (\d+)\]", " ".join(texts))]
+        if marks:
+            current = max(current, *marks)
+        elif isinstance(region, str) and _nodes_computed(kernels) & _nodes_computed(profiles.get(current, [])):
+            current += 1
+        profiles.setdefault(current, []).extend(kernels)
+    return [kernels for kernels in profiles.values() if any(kernel.multiplies for kernel in kernels)]
+
+
+def _region_of(kernel: Kernel) -> str | None:
+    found = re.search(r"_myl(\d+)_\d+$", kernel.name)
+    return found[1] if found else None
+
+
+def _nodes_computed(kernels: Iterable[Kernel]) -> set[str]:
+    return {node for kernel in kernels if kernel.multiplies for node in kernel.nodes}
 
 
 def share_in(precision: str, kernels: list[Kernel], shares: dict[str, float]) -> float:
     """How much of the convolutions' arithmetic, given by node in `shares`, is done by kernels of `precision`."""
-    # A convolution's name also labels the copies around it, so only kernels that multiply are asked.
-    computing = [kernel for kernel in kernels if kernel.kind != "kgen" and "reformat" not in kernel.kind.lower()]
+    computing = [kernel for kernel in kernels if kernel.multiplies]
     matching = [kernel for kernel in computing if kernel.precision == precision]
 
     def work(group: list[Kernel]) -> float:
@@ -85,7 +121,7 @@ def _kernel(
     moved = sum(math.prod(max(int(dim or 1), 0) for dim in dims) * _type(text)[1] for dims, text in inputs + others)
     # Where a listing has no metadata, a fused layer's name joins those of its nodes.
     nodes = re.findall(r"\[ONNX Layer: (.*?)(?: \[profile \d+\])?\]", metadata) or re.split(
-        r" \+ | \|\| ", re.sub(r" \[profile \d+\]", "", name)
+        r" \+ | \|\| ", re.sub(r" \[profile \d+\]|_myl\d+_\d+$", "", name)
     )
     return Kernel(name, kind, precision, tuple(nodes), moved)
 

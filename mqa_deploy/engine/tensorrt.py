@@ -1,128 +1,48 @@
-"""ONNX -> a TensorRT engine: precision into the graph, the build, and the checks on what was built."""
+"""ONNX -> a TensorRT engine: the build, and the checks on what was built."""
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.engine.checks import compare, int8_record, latencies, outputs_of, range_feeds
-from mqa_deploy.engine.fp16 import simulate_fp16, to_fp16
-from mqa_deploy.engine.int8.quantiser import Scheme
-from mqa_deploy.engine.int8.search import SHARES, quantise_within
+from mqa_deploy.engine.checks import compare, latencies
+from mqa_deploy.engine.fp16 import simulate_fp16
+from mqa_deploy.engine.int8.search import SHARES
 from mqa_deploy.engine.int8.structure import conv_shares
 from mqa_deploy.engine.kernels import Kernel, share_in
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
-from mqa_deploy.engine.tensorrt_builder import Builder, TensorRTOptions
-from mqa_deploy.errors import DeployError
+from mqa_deploy.engine.second_opinion import second_opinion
+from mqa_deploy.engine.tensorrt_builder import Builder, Plan
+from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
+from mqa_deploy.engine.tensorrt_options import TensorRTOptions, shape_ranges
+from mqa_deploy.errors import DeployError, DeviceError
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.graph_opt.passes import concat_pools, keep_convolutions, pair_head_convs, widen_depthwise
-from mqa_deploy.onnx_files import save_onnx, write_manifest
+from mqa_deploy.onnx_files import save_onnx
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends import Backend, Placing
-from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
 from mqa_deploy.runtime.manifest import Manifest
 from mqa_deploy.runtime.tensorrt_library import RTX
 
-# They would make unlike tensors share a scale, or put reshapes between a Q/DQ pair and its layer.
-NOT_FOR_INT8 = (concat_pools.PASS, keep_convolutions.PASS, pair_head_convs.PASS, widen_depthwise.PASS)
-
-
-def graph_for_tensorrt(request: Request, for_rtx: bool = False) -> tuple[onnx.ModelProto, Manifest, float | None]:
-    """The exact graph for the builder, its manifest and its error. This needs no TensorRT."""
-    manifest, precision = request.manifest, request.precision or request.manifest.precision
-    if manifest.precision != "fp32":
-        if precision != manifest.precision or request.dataset:
-            raise DeployError(f"This ONNX is already {manifest.precision}. Build it as it is, or use the FP32 export.")
-        return request.model, manifest, None
-    # The pass that answers a habit of TensorRT-RTX's compiler has not been measured on any other.
-    skip = NOT_FOR_INT8 if request.dataset else () if for_rtx else (keep_convolutions.PASS,)
-    model, manifest = request.optimised_for("tensorrt", skip)
-    build, error = dict(manifest.build), None
-    if request.dataset:
-
-        def open_candidate(candidate: onnx.ModelProto) -> Backend:
-            rounded = simulate_fp16(to_fp16(candidate, range_feeds(manifest)).model)
-            return OnnxRuntimeBackend(rounded.SerializeToString(), Placing())
-
-        quantised = quantise_within(
-            request.max_drop, model, manifest, request.dataset, Scheme(symmetric=True), open_candidate, request.progress
-        )
-        model, build["int8"] = quantised.model, int8_record(quantised)
-    if precision != "fp32":
-        request.progress("Measuring ranges for FP16")
-        half = to_fp16(model, range_feeds(manifest))
-        model, build["fp32_nodes"] = half.model, half.fp32_nodes
-    if precision == "fp16":
-        error = compare(outputs_of(simulate_fp16(model)), request.model, manifest, "fp16", "The FP16 graph")
-    model, manifest = _cast_input_first(model), replace(manifest, precision=precision, build=build)
-    write_manifest(model, manifest)
-    return model, manifest, error
-
-
-def _cast_input_first(model: onnx.ModelProto) -> onnx.ModelProto:
-    """TensorRT lets nothing but a Cast read a uint8 input, so the input's shape is taken from the Cast."""
-    edited = ir.from_proto(model)
-    readers = edited.graph.inputs[0].consumers()
-    for cast in [node for node in readers if node.op_type == "Cast"][:1]:
-        for node in (node for node in readers if node.op_type == "Shape"):
-            node.replace_input_with(0, cast.outputs[0])
-    edited.graph.sort()
-    return ir.to_proto(edited)
-
 
 def build_for_tensorrt(request: Request, options: TensorRTOptions) -> Built:
     builder = Builder(options)
-    ranges, library = builder.shape_ranges(request.manifest), builder.library
-    if options.sm == 75 and (request.precision or request.manifest.precision) == "fp32":
-        raise DeployError(f"{library.title} has no fp32 MatMul for SM 75. Build with --fp16.")
-    model, manifest, error = graph_for_tensorrt(request, library.name == RTX)
-    build = {
-        **manifest.build,
-        "target": "tensorrt",
-        "module": library.name,
-        "library": library.title,
-        "gpu": builder.gpu_description,
-        "dla": options.dla,
-        "profiles": ranges,
-    }
-
-    def make(graph: onnx.ModelProto, precision: str) -> tuple[TensorRTEngine, list[list[Kernel]]]:
-        request.progress("Building the engine")
-        plan, kernels = builder.build(graph, ranges, precision, build.get("fp32_nodes", ()), request.progress)
-        return TensorRTEngine(replace(manifest, precision=precision, build=build), plan), kernels
-
-    engine, kernels = make(model, manifest.precision)
-    build["kernels"] = [len(profile) for profile in kernels]
-    build["fused_attentions"] = sum(kernel.is_attention for kernel in kernels[0]) if kernels else 0
-    if manifest.precision != "fp32" and options.dla is None:  # a DLA's layers are one opaque block
-        build["precision_share"] = check_precision(model, kernels, manifest.precision)
-    built = Built(request.output, engine.manifest, builder.can_run, error, kernels)
-    if library.name == RTX:
-        built.notes.append(
-            f"It loads only in {library.title}, on {build['gpu']}. Build a Jetson's engine on the Jetson."
-        )
-    if library.name == RTX and manifest.precision == "int8":
-        built.notes.append(
-            "TensorRT-RTX runs each INT8 convolution's activation as a kernel of its own: time --fp16 too."
-        )
+    builder.check_precision_is_offered(request.precision or request.manifest.precision)
+    shape_ranges(request.manifest, options)  # refuses a bad --profile before any work is done
+    model, manifest, error = graph_for_tensorrt(request, builder.library.name == RTX)
+    engine, plan = _build(builder, model, manifest, request)
+    latency = {}
     if builder.can_run:
-        request.progress("Comparing the engine with the ONNX")
-        backends = {manifest.precision: open_tensorrt(engine, Placing(), request.output.name)}
-        is_int8 = manifest.precision == "int8"
-        reference = simulate_fp16(model) if is_int8 or request.manifest.precision != "fp32" else request.model
-        error = compare(backends[manifest.precision].infer, reference, manifest, manifest.precision, "The engine")
-        built.error = None if is_int8 else error
-        if request.dataset:
-            in_fp16 = graph_for_tensorrt(replace(request, precision="fp16", dataset=None), library.name == RTX)[0]
-            backends["fp16"] = open_tensorrt(make(in_fp16, "fp16")[0], Placing(), request.output.name)
-        built.latency_ms = latencies(dict(backends))
-    build["was_run"] = built.was_run
+        error = _check_engine(engine, model, request)
+        latency = _time_engine(builder, engine, request)
     if request.save_onnx:
         save_onnx(model, request.save_onnx)
     engine.save(request.output)
-    return built
+    notes = plan.notes + _notes(builder, manifest.precision)
+    return Built(request.output, engine.manifest, builder.can_run, error, plan.kernels, latency, notes)
 
 
 def check_precision(model: onnx.ModelProto, kernels: list[list[Kernel]], precision: str) -> float:
@@ -135,3 +55,75 @@ def check_precision(model: onnx.ModelProto, kernels: list[list[Kernel]], precisi
             f"was written. Either this GPU lacks {precision} or most layers overflow it: build with --fp32."
         )
     return least
+
+
+def _build(
+    builder: Builder, model: onnx.ModelProto, manifest: Manifest, request: Request
+) -> tuple[TensorRTEngine, Plan]:
+    """The engine, whose kernels have been found to be of the kind that was asked for."""
+    request.progress("Building the engine")
+    ranges, dla = shape_ranges(manifest, builder.options), builder.options.dla
+    plan = builder.build(model, ranges, manifest.precision, manifest.build.get("fp32_nodes", ()), request.progress)
+    record: dict[str, Any] = {
+        **manifest.build,
+        "target": "tensorrt",
+        "module": builder.library.name,
+        "library": builder.library.title,
+        "gpu": builder.gpu_description,
+        "dla": dla,
+        "profiles": ranges,
+        "kernels": [len(profile) for profile in plan.kernels],
+        "fused_attentions": sum(kernel.is_attention for kernel in plan.kernels[0]) if plan.kernels else 0,
+        "was_run": builder.can_run,
+    }
+    if dla is not None:  # its layers are opaque blocks, whose types cannot be read
+        if not any(kernel.is_on_dla for profile in plan.kernels for kernel in profile):
+            raise DeployError(
+                f"Asked for --dla {dla}, but TensorRT put every layer on the GPU. No engine was written. "
+                "Build without --dla."
+            )
+    elif manifest.precision != "fp32":
+        record["precision_share"] = check_precision(model, plan.kernels, manifest.precision)
+    return TensorRTEngine(replace(manifest, build=record), plan.data), plan
+
+
+def _check_engine(engine: TensorRTEngine, model: onnx.ModelProto, request: Request) -> float | None:
+    """Runs it against the FP32 ONNX. An INT8 one is run against its own graph, which the gate has judged."""
+    request.progress("Comparing the engine with the ONNX")
+    precision = engine.manifest.precision
+    has_fp32_reference = precision != "int8" and request.manifest.precision == "fp32"
+    reference = request.model if has_fp32_reference else simulate_fp16(model)
+    backend = open_tensorrt(engine, Placing(), request.output.name, fast=False)
+    try:
+        error = compare(backend.infer, reference, engine.manifest, precision, "The engine", advice="")
+    except DeployError as failure:
+        with suppress(DeviceError):
+            backend.close()  # which leaves its memory to the second run
+        request.progress("The check failed. Running the engine through Polygraphy too")
+        raise DeployError(f"{failure}\n{second_opinion(engine, reference)}") from failure
+    backend.close()
+    return None if precision == "int8" else error
+
+
+def _time_engine(builder: Builder, engine: TensorRTEngine, request: Request) -> dict[str, float]:
+    """A newly calibrated INT8 engine is timed beside the FP16 one, which is sometimes faster."""
+    engines = [engine]
+    if request.dataset:
+        in_fp16 = replace(request, precision="fp16", dataset=None)
+        model, manifest, _ = graph_for_tensorrt(in_fp16, builder.library.name == RTX)
+        engines.append(_build(builder, model, manifest, in_fp16)[0])
+    request.progress("Timing the engine")
+    backends: dict[str, Backend] = {
+        one.manifest.precision: open_tensorrt(one, Placing(), request.output.name) for one in engines
+    }
+    return latencies(backends)
+
+
+def _notes(builder: Builder, precision: str) -> list[str]:
+    if builder.library.name != RTX:
+        return []
+    where = f"{builder.library.title}, on {builder.gpu_description}"
+    notes = [f"It loads only in {where}. Build a Jetson's engine on the Jetson."]
+    if precision == "int8":
+        notes.append("TensorRT-RTX runs each INT8 convolution's activation as a kernel of its own: time --fp16 too.")
+    return notes

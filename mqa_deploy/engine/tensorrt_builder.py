@@ -1,36 +1,48 @@
-"""Driving TensorRT's builder: 8.6, 10, 11 or TensorRT-RTX, told apart by their features."""
+"""Driving TensorRT's builder through Polygraphy: 8.6, 10, 11 or TensorRT-RTX, told apart by their features."""
 
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import onnx
+from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network, network_from_onnx_bytes
+from polygraphy.exception import PolygraphyException
 
+from mqa_deploy.engine.builder_failures import Refusal, explain_refusal
 from mqa_deploy.engine.kernels import Kernel, from_build_log, from_inspector
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.engine.polygraphy_setup import polygraphy_for
+from mqa_deploy.engine.tensorrt_options import ShapeRange, TensorRTOptions
+from mqa_deploy.errors import DeployError
 from mqa_deploy.extras import install_command
 from mqa_deploy.files import write_files
 from mqa_deploy.onnx_files import opset_of
 from mqa_deploy.progress import Progress
-from mqa_deploy.runtime.cuda.driver import Gpu, gpu_count
-from mqa_deploy.runtime.letterbox import place
-from mqa_deploy.runtime.manifest import INPUT, Canvas, Manifest
-from mqa_deploy.runtime.tensorrt_library import NATIVE, RTX, Library, find_library
+from mqa_deploy.runtime.backends.tensorrt import LoadedPlan
+from mqa_deploy.runtime.cuda.driver import Gpu, find_gpu
+from mqa_deploy.runtime.manifest import INPUT
+from mqa_deploy.runtime.tensorrt_library import NATIVE, RTX, Library, find_library, import_problem
 
-ShapeRange = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+TURING = 75
+
+
+class Plan(NamedTuple):
+    data: bytes
+    kernels: list[list[Kernel]]
+    """For each profile."""
+    notes: list[str]
 
 
 @dataclass(frozen=True)
-class TensorRTOptions:
-    sm: int | None = None
-    """Build ahead of time for this compute capability, with TensorRT-RTX."""
-    profiles: Sequence[Canvas] = ()
-    """Canvases that get a profile of their own. By default that of a 16:9 frame."""
-    workspace_mib: int | None = None
-    timing_cache: Path | None = None
-    dla: int | None = None
+class _Job:
+    model: onnx.ModelProto
+    ranges: Sequence[ShapeRange]
+    precision: str
+    fp32_nodes: Collection[str]
+    is_weakly_typed: bool
+    """Whether the builder takes the graph's types as hints only."""
+    for_cuda_graphs: bool = True
 
 
 class Builder:
@@ -38,28 +50,21 @@ class Builder:
 
     def __init__(self, options: TensorRTOptions) -> None:
         self.options = options
-        self.gpu = Gpu() if gpu_count() else None
-        self.library = _choose_library(options.sm, self.gpu is not None)
-        trt = self.trt = self.library.trt
-        # With a DLA, only weak typing is supported wherever it still exists.
-        self.is_weakly_typed = not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED") or (
-            options.dla is not None and hasattr(trt.BuilderFlag, "FP16")
-        )
+        self.gpu, why_no_gpu = find_gpu()
+        self.library = _choose_library(options.sm, why_no_gpu)
+        self._trt = self.library.trt
+        self.sm = options.sm
+        """The one compute capability that TensorRT-RTX builds for, or None for its default."""
         if self.library.name == RTX:
-            offered = sorted(int(name[2:]) for name in dir(trt.ComputeCapability) if name.startswith("SM"))
-            if options.sm is not None and options.sm not in offered:
-                raise DeployError(
-                    f"Got --sm {options.sm}; {self.library.title} builds for {', '.join(map(str, offered))}. "
-                    "For a Jetson (SM 87) or any other GPU, run build-engine on that device, without --sm."
-                )
-            if options.timing_cache or options.dla is not None:
-                raise DeployError(f"{self.library.title} has no timing cache and no DLA. Leave those options out.")
-        elif not hasattr(trt.IBuilderConfig, "builder_optimization_level"):
+            if self.sm is None and self.gpu and self.gpu.sm <= TURING:
+                self.sm = self.gpu.sm  # the default engine runs from SM 80 on
+            self._check_rtx_options()
+        elif not hasattr(self._trt.IBuilderConfig, "builder_optimization_level"):
             raise DeployError(f"Found {self.library.title}; 8.6 or later is needed, which on a Jetson means JetPack 6.")
 
     @property
     def can_run(self) -> bool:
-        return self.gpu is not None and self.options.sm in (None, self.gpu.sm)
+        return self.gpu is not None and self.sm in (None, self.gpu.sm)
 
     @property
     def gpu_description(self) -> str:
@@ -67,126 +72,168 @@ class Builder:
             return f"SM {self.options.sm}"
         return f"{self.gpu.name} (SM {self.gpu.sm})" if self.gpu else "any RTX GPU from SM 80 on"
 
-    def shape_ranges(self, manifest: Manifest) -> list[ShapeRange]:
-        """(min, opt, max) for each profile. A fixed canvas runs fewer kernels; the last profile serves all the rest."""
-        if self.options.dla is not None and (not manifest.fixed_canvas or manifest.max_batch > 1):
-            raise DeployError("A DLA needs fixed shapes. Export with --imgsz HxW and a batch of 1.")
-        tuned = list(dict.fromkeys(self.options.profiles or [place((9, 16), manifest).canvas]))
-        for canvas in tuned:
-            manifest.check_canvas(canvas)
-        bounds = [(canvas, canvas) for canvas in tuned]
-        if not manifest.fixed_canvas:
-            bounds.append(((manifest.step, manifest.step), manifest.imgsz))
-        shape, most = manifest.input_shape, manifest.max_batch
-        return [(shape(low), shape(high, most), shape(high, most)) for low, high in bounds]
+    def check_precision_is_offered(self, precision: str) -> None:
+        if self.sm == TURING and precision == "fp32":
+            raise DeployError(f"{self.library.title} has no fp32 MatMul for SM 75. Build with --fp16.")
+        if self.options.dla is not None and precision != "fp16":
+            raise DeployError(
+                f"Got --dla with {precision}; expected --fp16. A DLA computes nothing in fp32, and takes no INT8 graph "
+                "of this kind (Q/DQ). Use --fp16, or leave out --dla."
+            )
 
     def build(
         self,
         model: onnx.ModelProto,
-        ranges: list[ShapeRange],
+        ranges: Sequence[ShapeRange],
         precision: str,
         fp32_nodes: Collection[str],
         progress: Progress,
-    ) -> tuple[bytes, list[list[Kernel]]]:
-        """The plan, and its kernels for each profile."""
-        trt, library = self.trt, self.library
-        library.errors.clear()
-        library.layer_listings.clear()
-        with self.gpu.current() if self.gpu else nullcontext():
-            builder = trt.Builder(library.logger)
-            network = self._parse(builder, model)
-            config = self._configure(builder, ranges)
-            if self.is_weakly_typed and precision != "fp32":
-                self._ask_for_precision(config, network, precision, fp32_nodes)
-            elif precision == "fp32" and library.name == NATIVE:
-                config.clear_flag(trt.BuilderFlag.TF32)
-            if hasattr(trt, "IProgressMonitor"):
-                config.progress_monitor = monitor = _monitor(trt, progress)  # noqa: F841 (must outlive the build)
-            built = builder.build_serialized_network(network, config)
-            if built is None:
-                raise DeployError(f"{library.title} could not build the engine: {library.last_errors()}")
-            plan = bytes(built)
-            if self.options.timing_cache:
-                write_files({self.options.timing_cache: bytes(config.get_timing_cache().serialize())})
-            return plan, self._kernels(plan)
-
-    def _parse(self, builder: Any, model: onnx.ModelProto) -> Any:
-        flags = self.trt.NetworkDefinitionCreationFlag
-        if not hasattr(flags, "STRONGLY_TYPED") and opset_of(model) > 17:
+    ) -> Plan:
+        has_strong_typing = hasattr(self._trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+        if not has_strong_typing and opset_of(model) > 17:
             raise DeployError(f"The graph has opset {opset_of(model)}; {self.library.title} reads up to 17.")
-        flag = getattr(flags, "EXPLICIT_BATCH", None) if self.is_weakly_typed else flags.STRONGLY_TYPED
-        network = builder.create_network(0 if flag is None else 1 << int(flag))
-        parser = self.trt.OnnxParser(network, self.library.logger)
-        if not parser.parse(model.SerializeToString()):
-            errors = "; ".join(brief(parser.get_error(index)) for index in range(min(parser.num_errors, 3)))
-            raise DeployError(f"{self.library.title} could not read the graph: {errors}")
-        self._parser = parser  # it holds the weights until the build is done
-        return network
+        # With a DLA, only weak typing is supported wherever it still exists.
+        is_weakly_typed = not has_strong_typing or (self.options.dla is not None and self._has_weak_typing)
+        job = _Job(model, ranges, precision, fp32_nodes, is_weakly_typed)
+        with self.gpu.current() if self.gpu else nullcontext(), polygraphy_for(self.library):
+            outcome, notes = self._attempt(job, progress), []
+            if isinstance(outcome, Refusal) and (second_try := self._second_try(job)):
+                job, note = second_try
+                progress("Building the engine another way")
+                outcome, notes = self._attempt(job, progress), [note]
+            if isinstance(outcome, Refusal):
 
-    def _configure(self, builder: Any, ranges: list[ShapeRange]) -> Any:
-        trt, options = self.trt, self.options
-        config = builder.create_builder_config()
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        for shapes in ranges:
-            profile = builder.create_optimization_profile()
-            profile.set_shape(INPUT, *shapes)
-            self._check(config.add_optimization_profile(profile) >= 0, f"the profile {shapes}")
-        if (sharing := getattr(trt.PreviewFeature, "PROFILE_SHARING_0806", None)) and self.is_weakly_typed:
-            config.set_preview_feature(sharing, True)  # 8.6 otherwise allows one context for each profile
+                def builds(part: onnx.ModelProto) -> bool:
+                    return not isinstance(self._attempt(replace(job, model=part), progress), Refusal)
+
+                raise explain_refusal(self.library.title, outcome, model, precision, builds, progress)
+            return Plan(outcome, self._kernels(outcome), notes)
+
+    @property
+    def _has_weak_typing(self) -> bool:
+        return hasattr(self._trt.BuilderFlag, "FP16")
+
+    def _check_rtx_options(self) -> None:
+        title = self.library.title
+        offered = sorted(int(name[2:]) for name in dir(self._trt.ComputeCapability) if name.startswith("SM"))
+        if self.sm is not None and self.sm not in offered:
+            supported = f"{title} builds for {', '.join(map(str, offered))}"
+            if self.options.sm is None:
+                raise DeployError(f"This GPU is SM {self.sm}; {supported}. Use --target cpu, or an older TensorRT.")
+            raise DeployError(
+                f"Got --sm {self.sm}; {supported}. "
+                "For a Jetson (SM 87) or any other GPU, run build-engine on that device, without --sm."
+            )
+        if self.options.timing_cache or self.options.dla is not None:
+            raise DeployError(f"{title} has no timing cache and no DLA. Leave those options out.")
+
+    def _second_try(self, job: _Job) -> tuple[_Job, str] | None:
+        """A less demanding way to build the same graph at the same precision, and what to tell the user."""
+        if self.library.name == RTX:
+            note = "This graph cannot be replayed as a CUDA graph, so its kernels are launched one by one."
+            return replace(job, for_cuda_graphs=False), note
+        if self._has_weak_typing and not job.is_weakly_typed:
+            note = "The strongly typed build failed, so TensorRT was allowed to choose each kernel's type."
+            return replace(job, is_weakly_typed=True), note
+        return None
+
+    def _attempt(self, job: _Job, progress: Progress) -> bytes | Refusal:
+        self.library.errors.clear()
+        self.library.layer_listings.clear()
+        try:
+            # The parser holds the weights, and so must live until the build is done.
+            parsed = network_from_onnx_bytes(job.model.SerializeToString(), strongly_typed=not job.is_weakly_typed)
+            builder, network, _ = parsed
+            monitor = _monitor(self._trt, progress) if hasattr(self._trt, "IProgressMonitor") else None
+            config = self._configure(builder, network, job, monitor)
+            timing_cache = self._load_timing_cache(config)
+            plan = bytes(engine_bytes_from_network(parsed, config))
+        except PolygraphyException as error:
+            return Refusal(self.library.take_errors() or [str(error)])
+        if self.options.timing_cache and timing_cache is not None:
+            write_files({self.options.timing_cache: bytes(config.get_timing_cache().serialize())})
+        return plan
+
+    def _configure(self, builder: Any, network: Any, job: _Job, monitor: Any) -> Any:
+        trt, options = self._trt, self.options
+        common = {
+            "profiles": [Profile().add(INPUT, *shapes) for shapes in job.ranges] or None,
+            "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,
+            "progress_monitor": monitor,
+        }
         if options.workspace_mib is not None:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
-        if options.sm is not None:
-            config.num_compute_capabilities = 1
-            self._check(config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{options.sm}"), 0), "--sm")
-        if path := options.timing_cache:
-            self._cache = config.create_timing_cache(path.read_bytes() if path.is_file() else b"")
-            self._check(self._cache is not None and config.set_timing_cache(self._cache, False), f"the cache {path}")
-        if options.dla is not None:
-            if not 0 <= options.dla < builder.num_DLA_cores:
-                raise DeployError(f"Got --dla {options.dla}; this device has {builder.num_DLA_cores} DLA cores.")
-            config.default_device_type, config.DLA_core = trt.DeviceType.DLA, options.dla
-            config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
+            common["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: options.workspace_mib << 20}
+        if self.library.name == RTX:
+            config = CreateConfigRTX(compute_capabilities=self.sm and [divmod(self.sm, 10)], **common)(builder, network)
+            if job.for_cuda_graphs:
+                config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            return config
+        uses_dla = options.dla is not None
+        if options.dla is not None and not 0 <= options.dla < builder.num_DLA_cores:
+            raise DeployError(f"Got --dla {options.dla}; this device has {builder.num_DLA_cores} DLA cores.")
+        asks_for_precision = job.is_weakly_typed and job.precision != "fp32"
+        has_pins = asks_for_precision and self._pin_to_fp32(network, job.fp32_nodes)
+        config = CreateConfig(
+            fp16=asks_for_precision,
+            int8=asks_for_precision and job.precision == "int8",
+            tf32=job.precision != "fp32",
+            precision_constraints="obey" if has_pins and not uses_dla else None,  # a DLA build gets "prefer"
+            use_dla=uses_dla,
+            allow_gpu_fallback=uses_dla,
+            **common,
+        )(builder, network)
+        if uses_dla:
+            config.DLA_core = options.dla
+        if not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
+            # 8.6 otherwise allows one context for each profile. Polygraphy's option would switch other features off.
+            config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
         return config
 
-    def _ask_for_precision(self, config: Any, network: Any, precision: str, fp32_nodes: Collection[str]) -> None:
-        """A weakly typed builder treats the graph's types as hints."""
-        trt = self.trt
-        config.set_flag(trt.BuilderFlag.FP16)
-        if precision == "int8":
-            config.set_flag(trt.BuilderFlag.INT8)
-        layers = (network.get_layer(index) for index in range(network.num_layers))
-        for layer in (layer for layer in layers if layer.name in fp32_nodes):
-            outputs = [index for index in range(layer.num_outputs) if layer.get_output(index).dtype == trt.float32]
-            for index in outputs:
-                layer.precision = trt.float32
-                layer.set_output_type(index, trt.float32)
-                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    def _pin_to_fp32(self, network: Any, node_names: Collection[str]) -> bool:
+        """Results are pinned too, since they may be what overflows. Returns whether any layer was found."""
+        float32, has_pins = self._trt.float32, False
+        for layer in (layer for layer in network if layer.name in node_names):
+            for index in range(layer.num_outputs):
+                if layer.get_output(index).dtype == float32:
+                    layer.precision, has_pins = float32, True
+                    layer.set_output_type(index, float32)
+        return has_pins
+
+    def _load_timing_cache(self, config: Any) -> Any:
+        """Not left to Polygraphy, which would take any unreadable file for an empty cache and overwrite it."""
+        path = self.options.timing_cache
+        if path is None:
+            return None
+        cache = config.create_timing_cache(path.read_bytes() if path.is_file() else b"")
+        if cache is None or not config.set_timing_cache(cache, False):
+            raise DeployError(
+                f"{path} is not a timing cache of {self.library.title} on this GPU. Give --timing-cache a new name."
+            )
+        return cache
 
     def _kernels(self, plan: bytes) -> list[list[Kernel]]:
         if self.library.name == RTX:  # it cannot open a plan without a GPU, but lists the kernels as it builds
             return from_build_log("".join(self.library.layer_listings))
-        runtime = self.trt.Runtime(self.library.logger)
-        if self.options.dla is not None:
-            runtime.DLA_core = self.options.dla
-        engine = runtime.deserialize_cuda_engine(plan)
-        self._check(engine is not None, "the plan that it had just built")
-        return from_inspector(
-            engine.create_engine_inspector().get_engine_information(self.trt.LayerInformationFormat.JSON)
-        )
-
-    def _check(self, accepted: bool, what: str) -> None:
-        if not accepted:
-            raise DeployError(f"{self.library.title} refused {what}: {self.library.last_errors()}")
+        assert isinstance(self.gpu, Gpu)
+        loaded = LoadedPlan(self.library, self.gpu, plan, self.options.dla)
+        as_json = self._trt.LayerInformationFormat.JSON
+        return from_inspector(loaded.engine.create_engine_inspector().get_engine_information(as_json))
 
 
-def _choose_library(sm: int | None, has_gpu: bool) -> Library:
-    native = find_library(NATIVE) if sm is None and has_gpu else None
-    if library := native or find_library(RTX):
+def _choose_library(sm: int | None, why_no_gpu: str | None) -> Library:
+    wants_native = sm is None and why_no_gpu is None
+    if library := (find_library(NATIVE) if wants_native else None) or find_library(RTX):
         return library
-    need = "--sm needs TensorRT-RTX" if sm is not None else "Found no TensorRT" if has_gpu else "Found no NVIDIA GPU"
+    for name in (NATIVE, RTX) if wants_native else (RTX,):
+        if problem := import_problem(name):
+            raise DeployError(f"Found {problem}. Install it again; on a Jetson, run: sudo apt install nvidia-jetpack")
+    if sm is not None:
+        need = "--sm needs TensorRT-RTX"
+    else:
+        need = "Found no TensorRT" if wants_native else f"Found no usable NVIDIA GPU ({why_no_gpu})"
     raise DeployError(
         f"{need}. On a Jetson, use JetPack's TensorRT (python3 -m venv --system-site-packages); on a PC with a GPU, "
-        f"run pip install tensorrt; to build with no GPU, run {install_command('tensorrt-rtx')}. "
+        f"run {install_command('tensorrt')}; to build with no GPU, run {install_command('tensorrt-rtx')}. "
         "For an engine that runs anywhere, use --target cpu, without --fp16."
     )
 

@@ -2,8 +2,8 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import numpy as np
 import onnx
@@ -13,17 +13,19 @@ from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine
-from mqa_deploy.engine import checks, cpu, tensorrt, tensorrt_builder
+from mqa_deploy.engine import checks, cpu, tensorrt_builder, tensorrt_graph
 from mqa_deploy.engine.fp16 import HalfGraph, to_fp16
 from mqa_deploy.engine.kernels import from_inspector, share_in
 from mqa_deploy.engine.tensorrt_builder import Builder
+from mqa_deploy.export import export
 from mqa_deploy.graph_opt import optimize
+from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.models import MobileMQA, WindowAttention
-from mqa_deploy.onnx_files import read_manifest
+from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.progress import silent
-from mqa_deploy.runtime.tensorrt_library import Library
+from tests.support.checkpoints import with_user_block
 from tests.support.compare import assert_like_ultralytics
-from tests.support.graphs import Net, randomised, to_onnx
+from tests.support.graphs import Net, assert_same, randomised, to_onnx
 from tests.support.spellings import MultiQuery, Swin, between_convs
 
 SM86 = TensorRTOptions(sm=86)
@@ -45,7 +47,7 @@ def test_a_real_fp16_engine(rtx, onnx_file, tmp_path):
 
 
 def test_an_fp32_engine_is_not_passed_off_as_fp16(rtx, onnx_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensorrt, "to_fp16", lambda model, _: HalfGraph(model, []))
+    monkeypatch.setattr(tensorrt_graph, "to_fp16", lambda model, _: HalfGraph(model, []))
     with pytest.raises(DeployError, match="only 0% of the engine's convolution arithmetic"):
         build_engine(onnx_file, tmp_path / "m.engine", precision="fp16", tensorrt=SM86)
     assert not list(tmp_path.iterdir())
@@ -67,7 +69,7 @@ def test_a_window_block_has_one_copy_in_one_fused_kernel_and_one_copy_out(rtx, b
     shape = (1, 64, 20, 20)
     model = optimize(to_onnx(randomised(between_convs(block, 64)), shape), "tensorrt").model
     half = to_fp16(model, [{"x": np.ones(shape, np.float32)}]).model
-    _, (kernels,) = Builder(SM86).build(half, [], "fp16", (), silent)
+    (kernels,) = Builder(SM86).build(half, [], "fp16", (), silent).kernels
     letters = "".join(
         "A" if k.is_attention else "C" if k.name.startswith(("__myl_Corr", "/")) else "-" for k in kernels
     )
@@ -91,34 +93,8 @@ def test_bad_options_are_refused_before_any_work(rtx, onnx_file, tmp_path):
 
 def test_with_no_tensorrt_the_error_names_both_ways_on(onnx_file, monkeypatch):
     monkeypatch.setattr(tensorrt_builder, "find_library", lambda _: None)
-    with pytest.raises(DeployError, match=r"pip install tensorrt.*--target cpu"):
+    with pytest.raises(DeployError, match=r"\[tensorrt\].*\[tensorrt-rtx\].*--target cpu"):
         build_engine(onnx_file, precision="fp16")
-
-
-def test_a_weakly_typed_builder_gets_flags_pins_and_the_timing_cache(onnx_file, tmp_path, monkeypatch):
-    """A mock shaped like TensorRT 8.6: it shows what we ask for, not what TensorRT does."""
-    trt = MagicMock(__version__="8.6.2", ILogger=type("ILogger", (), {}))
-    trt.NetworkDefinitionCreationFlag = SimpleNamespace(EXPLICIT_BATCH=0)
-    del trt.IProgressMonitor
-    builder, layers = trt.Builder.return_value, [MagicMock(num_outputs=1), MagicMock(num_outputs=1)]
-    config, network = builder.create_builder_config.return_value, builder.create_network.return_value
-    layers[0].name, layers[0].get_output.return_value.dtype = "loud", trt.float32
-    network.num_layers, network.get_layer, config.add_optimization_profile.return_value = 2, layers.__getitem__, 0
-    builder.build_serialized_network.return_value, config.get_timing_cache().serialize.return_value = b"plan", b"cache"
-    inspector = trt.Runtime().deserialize_cuda_engine().create_engine_inspector()
-    inspector.get_engine_information.return_value = '{"Layers": []}'
-    monkeypatch.setattr(tensorrt_builder, "_choose_library", lambda *_: Library("tensorrt", trt))
-    model = onnx.load(onnx_file)
-    old = Builder(TensorRTOptions(timing_cache=tmp_path / "timings", workspace_mib=64))
-    assert old.build(model, old.shape_ranges(read_manifest(model)), "int8", ["loud"], silent)[0] == b"plan"
-    flags = {call.args[0] for call in config.set_flag.call_args_list}
-    assert flags == {trt.BuilderFlag.FP16, trt.BuilderFlag.INT8, trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS}
-    assert layers[0].precision is trt.float32 and not layers[1].set_output_type.called
-    builder.create_network.assert_called_with(1)
-    assert (tmp_path / "timings").read_bytes() == b"cache"
-    model.opset_import[0].version = 19
-    with pytest.raises(DeployError, match="reads up to 17"):
-        old.build(model, [], "fp16", [], silent)
 
 
 def test_an_inspectors_listing_is_read():
@@ -194,3 +170,58 @@ def test_openvino_keeps_the_reshapes_around_windows_whose_outer_shapes_agree(has
     compiled = cpu.ov.Core().compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     (found,) = compiled(maps.numpy()).values()
     np.testing.assert_allclose(found, net(maps).detach(), atol=1e-4)
+
+
+def test_a_window_that_covers_the_largest_map_builds(rtx, checkpoint, tmp_path):
+    grafted, _ = graft(checkpoint, tmp_path / "g.pt", Plan(("p4", "p5"), (8,)))
+    built = build_engine(export(grafted, imgsz=256).path, precision="fp16", tensorrt=SM86)
+    assert len(built.kernels) == 2 and built.manifest.build["precision_share"] > 0.99
+
+
+def test_a_padding_as_release_0_1_0_wrote_it_is_computed_without_negative_numbers():
+    def pad(_, x):
+        def remainder(number):
+            return number - torch.div(number, 8, rounding_mode="trunc") * 8
+
+        return torch.nn.functional.pad(x, (0, remainder(remainder(0 - torch.as_tensor(x.shape[3])) + 8))).relu()
+
+    model = optimize(to_onnx(Net(pad), (1, 2, 3, 5), varying=(3,)), "tensorrt").model
+    assert_same(model, Net(pad), (1, 2, 3, 1), (1, 2, 3, 8), (1, 2, 3, 13))
+    dividends = [node.input[0] for node in model.graph.node if node.op_type == "Div"]
+    found = GraphRun(model, dividends)({"x": np.ones((1, 2, 3, 5), np.float32)})
+    assert dividends and all(found[name].min() >= 0 for name in dividends)
+
+
+def test_a_size_used_as_a_number_makes_no_profile_of_its_own(rtx, tmp_path):
+    source = "class Block(nn.Module):\n    def forward(self, x):\n        return x / (x.shape[2] * x.shape[3] + 1) * 40"
+    path, code, _ = with_user_block(tmp_path, source)
+    built = build_engine(export(path, code=[code]).path, precision="fp16", tensorrt=SM86)
+    assert len(built.kernels) == 2 and built.manifest.build["precision_share"] > 0.99
+
+
+def test_compiled_regions_are_counted_with_their_profiles():
+    def layer(name, kind, node="", tensor="x"):
+        inputs = [{"Name": tensor, "Dimensions": [1], "Datatype": "Half"}]
+        return {"Name": name, "LayerType": kind, "Inputs": inputs, "Metadata": f"[ONNX Layer: {node}]"}
+
+    layers = [
+        layer("[ShapeHostToDeviceCopy 0]", "ShapeHostToDevice"),
+        layer("/a", "CaskConvolution", "/a"),
+        layer("_gemm_mha_v2_myl1_0", "gemm", "/attention"),
+        layer("__myl_Add_myl3_0", "kgen", "/add"),
+        layer("__myl_Cast_myl4_0", "kgen", "/cast", "images [profile 1]"),
+        layer("/a [profile 1]", "CaskConvolution", "/a"),
+        layer("_gemm_mha_v2_myl5_0", "gemm", "/attention"),
+        layer("_gemm_mha_v2_myl6_0", "gemm", "/attention"),
+        layer("Reformat [profile 3]", "Reformat"),
+    ]
+    assert [len(profile) for profile in from_inspector(json.dumps({"Layers": layers}))] == [3, 3, 1]
+
+
+def test_bf16_is_used_only_where_the_cpu_computes_in_it():
+    def core(default):
+        answers = {"OPTIMIZATION_CAPABILITIES": ["BF16", "FP32"], "INFERENCE_PRECISION_HINT": default}
+        return SimpleNamespace(get_property=lambda device, name: answers[name])
+
+    assert [cpu.has_bf16(core(kind)) for kind in (cpu.ov.Type.bf16, cpu.ov.Type.f32, cpu.ov.Type.f16)] == [1, 0, 0]
+    assert cpu.has_bf16(cpu.ov.Core()) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())

@@ -8,7 +8,7 @@ import torch
 from mqa_deploy import DeployError
 from mqa_deploy.engine import fp16
 from mqa_deploy.engine.request import Request
-from mqa_deploy.engine.tensorrt import graph_for_tensorrt
+from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
 from mqa_deploy.export import export
 from mqa_deploy.measure.tensors import GraphRun, rms_error
 from tests.support.checkpoints import with_user_block

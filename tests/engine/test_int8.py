@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import cv2
@@ -16,6 +14,8 @@ from mqa_deploy.build import TensorRTOptions, build_engine, quantize
 from mqa_deploy.engine.int8 import quantiser, search
 from mqa_deploy.engine.int8.gate import Gate
 from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
+from mqa_deploy.engine.request import Request
+from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
 from mqa_deploy.graph_opt import optimize
 from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import Dataset, load_dataset
@@ -60,16 +60,31 @@ def test_the_tensorrt_graph_is_made_here_and_built_there(rtx, onnx_file, data_ya
     model = onnx.load(made.path)
     onnx.checker.check_model(model, full_check=True)
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    made_by = {node.output[0]: node for node in model.graph.node}
     for node in (node for node in model.graph.node if node.op_type == "DequantizeLinear"):
         scale, zero = constants[node.input[1]], constants[node.input[2]]
         assert zero.dtype == np.int8 and not zero.any() and node.output[0] not in ("boxes", "logits")
-        if node.input[0] in constants:
-            assert scale.shape == constants[node.input[0]].shape[:1] and node.attribute[0].i == 0
+        quantise = made_by[node.input[0]]  # TensorRT 8 takes no INT8 constant
+        if (weights := constants.get(quantise.input[0])) is not None:
+            assert weights.dtype == np.float32 and scale.shape == weights.shape[:1] and node.attribute[0].i == 0
+            steps = weights / scale[:, None, None, None]
+            assert np.abs(steps - steps.round()).max() < 1e-3 and np.abs(steps).max().round() == 127
         else:
             assert scale.size == 1
     assert mean_ap(made.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
     built = build_engine(made.path, tensorrt=TensorRTOptions(sm=86))
     assert built.manifest.build["precision_share"] == pytest.approx(made.manifest.build["int8"]["share"], abs=0.01)
+
+
+def test_int8_constants_as_release_0_1_0_wrote_them_become_float_weights(onnx_file, canvases, tmp_path):
+    model = onnx.load(onnx_file)
+    calibrated = Quantiser(optimize(model, "tensorrt").model, Scheme(symmetric=True), canvases[:4])
+    older, manifest = calibrated.quantise(calibrated.sites), replace(read_manifest(model), precision="int8")
+    newer, feed = graph_for_tensorrt(Request(older, manifest, tmp_path, None))[0], {"images": canvases[0]}
+    for graph, has_int8_weights in ((older, True), (newer, False)):
+        weights = [tensor for tensor in graph.graph.initializer if len(tensor.dims) == 4]
+        assert any(tensor.data_type == onnx.TensorProto.INT8 for tensor in weights) == has_int8_weights
+    assert rms_error(GraphRun(newer)(feed)["logits"], GraphRun(older)(feed)["logits"]) < 1e-6
 
 
 @pytest.mark.parametrize(("target", "symmetric"), [("cpu", False), ("tensorrt", True)])
@@ -131,12 +146,7 @@ def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(
     if int8_engine.manifest.build["weight_bits"] != 8 or os.uname().machine != "x86_64":
         pytest.skip("needs an x86 CPU with VNNI")
     assert "VNNI" in cli("predict", int8_engine.path, pictures[0], env=avx2, status=1).stderr
-    # With the instruction set capped, OpenVINO still claims bf16, which no real AVX2 CPU does.
-    script = (
-        "from mqa_deploy.engine import cpu; cpu.has_bf16 = lambda _: False; from mqa_deploy.cli import main; main()"
-    )
-    arguments = ["build-engine", onnx_file, "--target", "cpu", "--int8", "--data", data_yaml, "-o", tmp_path / "m.cpu"]
-    subprocess.run([sys.executable, "-c", script, *arguments], env={**os.environ, **avx2}, check=True)
+    cli("build-engine", onnx_file, "--target", "cpu", "--int8", "--data", data_yaml, "-o", "m.cpu", env=avx2)
     assert "weight_bits: 7" in cli("inspect", "m.cpu").stdout
 
 

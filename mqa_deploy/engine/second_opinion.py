@@ -1,0 +1,59 @@
+"""When an engine fails its check, NVIDIA's own runner tells whether the engine or our CUDA layer is at fault."""
+
+import numpy as np
+import onnx
+from polygraphy.backend.trt import TrtRunner
+
+from mqa_deploy.engine.checks import ALLOWED_ERROR, outputs_of, probe_feeds
+from mqa_deploy.engine.polygraphy_setup import polygraphy_for
+from mqa_deploy.errors import DeployError
+from mqa_deploy.isolated import call_isolated
+from mqa_deploy.measure.tensors import rms_error
+from mqa_deploy.runtime.artefacts import TensorRTEngine
+from mqa_deploy.runtime.backends.base import Outputs
+from mqa_deploy.runtime.backends.tensorrt import load_plan
+from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS
+from mqa_deploy.runtime.tensorrt_library import RTX
+
+TIMEOUT_SECONDS = 600
+
+
+def second_opinion(engine: TensorRTEngine, reference: onnx.ModelProto) -> str:
+    """Who is at fault, and what to do."""
+    precision, expected = engine.manifest.precision, outputs_of(reference)
+    batches = [feed[INPUT] for feed in probe_feeds(engine.manifest)]
+    report = "report it with the output of: mqa-deploy doctor --test"
+    try:
+        # In a process of its own, since the failure may have left this one's CUDA context unusable.
+        found = call_isolated(_run_with_polygraphy, engine, batches, timeout=TIMEOUT_SECONDS)
+    except DeployError as error:
+        return (
+            f"Polygraphy could not run the engine either, so suspect TensorRT or the driver. Please {report}\n{error}"
+        )
+    errors = [max(map(rms_error, outputs, expected(images))) for outputs, images in zip(found, batches, strict=True)]
+    if max(errors) <= ALLOWED_ERROR[precision]:
+        return (
+            "Run by Polygraphy, the same engine matches, so the fault is in mqa-deploy's CUDA layer. "
+            f"Use the .onnx or --target cpu for now, and please {report}"
+        )
+    other = {"int8": "--fp16", "fp16": "--fp32", "fp32": "--no-optimize"}[precision]
+    return (
+        "Run by Polygraphy, it is wrong too, so the fault is in the engine that TensorRT built. "
+        f"Build with {other}, or with another version of TensorRT."
+    )
+
+
+def _run_with_polygraphy(engine: TensorRTEngine, batches: list[np.ndarray]) -> list[Outputs]:
+    plan, ranges, results = load_plan(engine, 0, "The engine"), engine.manifest.build["profiles"], []
+    memory = "profile" if plan.library.name == RTX else None  # our TensorRT-RTX plans take theirs from the caller
+    with plan.gpu.current(), polygraphy_for(plan.library):
+        for images in batches:
+            profile = next(
+                index
+                for index, (smallest, _, largest) in enumerate(ranges)
+                if np.less_equal(smallest, images.shape).all() and np.less_equal(images.shape, largest).all()
+            )
+            with TrtRunner(plan.engine, optimization_profile=profile, allocation_strategy=memory) as runner:
+                outputs = runner.infer({INPUT: images}, check_inputs=False)
+                results.append((outputs[BOXES].copy(), outputs[LOGITS].copy()))
+    return results
