@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.errors import DeployError, DeviceError, brief
 from mqa_deploy.extras import require
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.artefacts import kind_of, sidecar_of
+from mqa_deploy.runtime.backends import Placing
 
 # The most work that a worker's death can cost.
 PICTURES_PER_BLOCK = 1024
@@ -36,6 +37,8 @@ class Worker:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
             self._detect = Detector(Path(folder, next(iter(files))), **options)
+        # A replacement that fails before it has finished anything shows that one more would fail too.
+        self._is_worth_replacing = not require("ray").get_runtime_context().was_current_actor_reconstructed
 
     def __call__(self, batch: Any) -> Any:
         rows = []
@@ -45,8 +48,14 @@ class Worker:
                 columns = {key: getattr(found, key).tolist() for key in ("xyxy", "confidence", "class_id")}
                 size = dict(zip(("height", "width"), found.image_size, strict=True))
                 rows.append({"path": path, **size, **columns, "class_name": found.class_name})
+            except DeviceError:
+                # After some CUDA errors nothing more runs in this process. Ray gives its images to a new one.
+                if self._is_worth_replacing:
+                    os._exit(1)
+                raise
             except DeployError as error:
                 rows.append({"path": path, "error": str(error)})
+        self._is_worth_replacing = True
         return require("pyarrow").Table.from_pylist(rows, _schema())
 
 
@@ -81,6 +90,11 @@ def predict_on_ray(
         raise DeployError(f"{output} is not empty, and old Parquet files would mix with the new. Choose a new folder.")
     ray, arrow = require("ray"), require("pyarrow")
     on_gpu = kind_of(model) == "tensorrt" or str(options.get("device")).startswith("cuda")
+    if Placing(options.get("device")).gpu:
+        raise DeployError(
+            f"Got --device {options['device']} with --ray, which gives each worker a GPU of its own. "
+            "Use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES where Ray is started."
+        )
     if not on_gpu:
         Detector(model, **options).close()  # a bad model or option is reported here, once
     files = {path.name: path.read_bytes() for path in (model, sidecar_of(model)) if path is model or path.exists()}
