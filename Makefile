@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= ../shared
+# NVIDIA publishes the bindings that the GPU tests use for x86 Linux.
+NVIDIA_BINDINGS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv/nvidia-bindings)
 
 .PHONY: setup demo test lint test-gpu bench
 
@@ -15,7 +17,11 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python -m mqa_deploy.demo
 
-test: setup
+.venv/nvidia-bindings: tests/support/gpu/bindings.py | setup
+	$(BIN)/python -m tests.support.gpu.bindings
+	touch $@
+
+test: setup $(NVIDIA_BINDINGS)
 	$(BIN)/python -m pytest
 
 lint: setup
@@ -26,7 +32,11 @@ lint: setup
 
 # Uses the Python that is active, since a Jetson's TensorRT comes with its system.
 test-gpu:
-	$(PYTHON) -m benchmarks.gpu_checks $(MODEL)
+	$(PYTHON) -m mqa_deploy doctor --test --device cuda
+ifdef MODEL
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+		$(PYTHON) -m mqa_deploy build-engine "$(MODEL)" --fp16 -o "$$folder/m.engine"
+endif
 
 bench: setup
 	$(BIN)/python -m benchmarks.peers --data $(DATA)

@@ -12,13 +12,13 @@ from typing import Annotated
 import typer
 
 from mqa_deploy import __version__
-from mqa_deploy.cli import convert, detect, measure, models
+from mqa_deploy.cli import convert, detect, doctor, measure, models
 from mqa_deploy.cli.output import complain, say
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.extras import explain_import_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS, *models.COMMANDS):
+for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS, *doctor.COMMANDS, *models.COMMANDS):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""val, verify, bench, profile, inspect and doctor."""
+"""val, verify, bench, profile and inspect."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -168,16 +168,6 @@ def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None
         write_json(json_file, facts)
 
 
-def doctor() -> None:
-    """Which backends work here, and the command that fixes each one that does not."""
-    from mqa_deploy.doctor import examine
-
-    findings = examine()
-    table(("", "Works", "Detail"), [(one.ability, "yes" if one.works else "no", one.detail) for one in findings])
-    for one in (one for one in findings if not one.works):
-        say(f"{one.ability}: {one.fix}")
-
-
 def _check_report(path: Path | None, *inputs: Path) -> None:
     """A model's sidecar is an input too, and has the natural name for a report on it."""
     from mqa_deploy.runtime.artefacts import KIND_OF_SUFFIX, sidecar_of
@@ -212,4 +202,4 @@ def _brief(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)[:300]
 
 
-COMMANDS = (val, verify, bench, profile, inspect, doctor)
+COMMANDS = (val, verify, bench, profile, inspect)

@@ -9,8 +9,9 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.ops import xyxy2xywhn
 
-from mqa_deploy.demo import CHECKPOINT
+from mqa_deploy.demo import CHECKPOINT, ONNX
 from mqa_deploy.demo.shapes import NAMES, draw_scene
+from mqa_deploy.export import export
 from mqa_deploy.models import MobileMQA, register
 
 IMGSZ, STEPS, BATCH = 256, 2500, 12
@@ -58,6 +59,7 @@ def main() -> None:
     del model.criterion
     model.args = {"imgsz": IMGSZ, "task": "detect"}
     torch.save({"model": model.half().eval(), "train_args": model.args}, CHECKPOINT)
+    export(CHECKPOINT, ONNX, batch=2)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.extras import install_command
+from mqa_deploy.offline_cores import check_onnxruntime_can_start
 
 # Each pair's wheels install into one folder, so that neither works reliably.
 RIVALS = (("onnxruntime", "onnxruntime-gpu"), ("opencv-python", "opencv-python-headless"))
@@ -23,8 +24,8 @@ def examine() -> list[Finding]:
     on_a_jetson = "On a Jetson, make the venv with --system-site-packages. Elsewhere: "
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("Read pictures", lambda: _versions("cv2"), on_a_jetson + install_command("opencv")),
-        ("Export checkpoints", lambda: _versions("torch", "ultralytics", "onnxsim"), install_command("export")),
-        ("Build engines", lambda: _versions("onnx", "onnx_ir", "onnxsim", "onnxruntime"), install_command("cpu")),
+        ("Export checkpoints", lambda: _versions("torch", "ultralytics"), install_command("export")),
+        ("Build engines", _build_tools, install_command("cpu")),
         ("Run .cpu engines", _openvino, install_command("openvino")),
         ("Run .onnx on the CPU", lambda: _onnxruntime("cpu"), install_command("onnxruntime")),
         (
@@ -33,11 +34,16 @@ def examine() -> list[Finding]:
             f"pip uninstall onnxruntime; {install_command('onnxruntime-gpu')}",
         ),
         ("Use a GPU", _gpu, f"Install the NVIDIA driver, and run: {install_command('cuda')}"),
-        ("Build and run TensorRT engines here", _tensorrt, on_a_jetson + "pip install tensorrt"),
+        ("Use the fast GPU path", _kernels, f"It needs a GPU and NVRTC. On a PC, run: {install_command('cuda')}"),
+        ("Build and run TensorRT engines here", _tensorrt, on_a_jetson + install_command("tensorrt")),
         ("Build RTX engines ahead of time", lambda: _versions("tensorrt_rtx"), install_command("tensorrt-rtx")),
         ("Predict on Ray", lambda: _versions("ray", "pyarrow"), install_command("ray")),
     ]
     findings = [_try(*check) for check in checks]
+    try:
+        check_onnxruntime_can_start()
+    except DeployError as error:
+        findings.append(Finding("All CPU cores are on", False, "ONNX Runtime needs them", str(error)))
     installed = {(one.metadata["Name"] or "").lower().replace("_", "-") for one in metadata.distributions()}
     for pair in RIVALS:
         if installed.issuperset(pair):
@@ -50,11 +56,16 @@ def _try(ability: str, check: Callable[[], str], fix: str) -> Finding:
     try:
         return Finding(ability, True, check())
     except Exception as error:  # a broken install can raise anything
-        return Finding(ability, False, brief(error).partition(". ")[0][:120], fix)
+        return Finding(ability, False, brief(error).partition(". ")[0][:160], fix)
 
 
 def _versions(*modules: str) -> str:
     return ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in modules)
+
+
+def _build_tools() -> str:
+    check_onnxruntime_can_start()
+    return _versions("onnx", "onnx_ir", "onnxsim", "onnxruntime", "polygraphy")
 
 
 def _openvino() -> str:
@@ -81,10 +92,21 @@ def _gpu() -> str:
     return f"{gpu.name} (SM {gpu.sm})"
 
 
+def _kernels() -> str:
+    from mqa_deploy.runtime.cuda.driver import Gpu
+    from mqa_deploy.runtime.cuda.kernels import Kernels
+
+    gpu = Gpu()
+    with gpu.current():
+        Kernels(gpu)
+    return f"The kernels compile and load for SM {gpu.sm}"
+
+
 def _tensorrt() -> str:
-    from mqa_deploy.runtime.tensorrt_library import TITLES, find_library
+    from mqa_deploy.runtime.tensorrt_library import TITLES, find_library, import_problem
 
     titles = [library.title for name in TITLES if (library := find_library(name))]
     if not titles:
-        raise DeployError("Found no TensorRT")
+        problems = [problem for name in TITLES if (problem := import_problem(name))]
+        raise DeployError(f"Found {problems[0] if problems else 'no TensorRT'}")
     return f"{' and '.join(titles)} on {_gpu()}"

@@ -1,0 +1,32 @@
+"""The facts about a machine that a bug report needs. None of them names its user or its folders."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from mqa_deploy import __version__
+from mqa_deploy.errors import DeployError
+from mqa_deploy.runtime.cuda.driver import call, find_gpu
+
+PACKAGES = ("numpy", "cuda-bindings", "polygraphy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino")
+JETSON_RELEASE = Path("/etc/nv_tegra_release")
+
+
+def describe_machine() -> dict[str, str]:
+    facts = {
+        "mqa-deploy": __version__,
+        "System": f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}",
+    }
+    with suppress(OSError):
+        facts["Jetson Linux"] = JETSON_RELEASE.read_text().partition("\n")[0].strip("# ")
+    with suppress(DeployError):
+        if find_gpu()[0]:
+            major, minor = divmod(int(call("cuDriverGetVersion")) // 10, 100)
+            facts["CUDA driver"] = f"{major}.{minor}"
+    versions = []
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return {**facts, "Packages": ", ".join(versions)}

@@ -1,0 +1,73 @@
+"""A network of one small kernel, with which our CUDA layer can be tested where there is no TensorRT."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from ctypes import c_int, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from mqa_deploy.errors import DeployError
+from mqa_deploy.runtime.backends.base import Backend, Outputs, Runner
+from mqa_deploy.runtime.backends.cuda import CudaBackend, Profile
+from mqa_deploy.runtime.cuda.driver import Gpu, Stream
+from mqa_deploy.runtime.cuda.kernels import Kernels
+from mqa_deploy.runtime.cuda.plain_runner import Shape
+from mqa_deploy.runtime.decode import anchor_grid
+from mqa_deploy.runtime.manifest import Canvas, Manifest
+
+SOURCE = Path(__file__).with_suffix(".cu")
+MANIFEST = Manifest(("a", "b", "c"), (8, 16, 32), (640, 640), fixed_canvas=False, head="nms-free", max_batch=2)
+# The distance between the bytes of neighbouring anchors. A prime, so that they spread over the whole image.
+HOP = 7919
+
+
+class ToyNetwork:
+    def __init__(self, gpu: Gpu) -> None:
+        self._kernels = Kernels(gpu, SOURCE)
+
+    def bind(self, shape: Shape, images: int, boxes: int, logits: int, stream: Stream) -> None:
+        anchors = len(anchor_grid(shape[1:3], MANIFEST.strides))
+        numbers = (shape[0], math.prod(shape[1:]), anchors, len(MANIFEST.names), HOP)
+        self._threads = shape[0] * anchors
+        self._arguments = [(images, c_void_p), *((n, c_int) for n in numbers), (boxes, c_void_p), (logits, c_void_p)]
+
+    def enqueue(self, stream: Stream) -> None:
+        self._kernels.launch("toy_network", stream, self._threads, self._arguments)
+
+    def can_be_captured(self, stream: Stream) -> bool:
+        return True
+
+    def report_layers(self, report: Callable[[str, float], None]) -> None:
+        raise DeployError("The toy network has no layers.")
+
+
+def open_on_gpu(fast: bool) -> CudaBackend:
+    gpu, shape = Gpu(), MANIFEST.input_shape
+    profile = Profile(shape((32, 32)), shape(MANIFEST.imgsz, MANIFEST.max_batch), lambda: ToyNetwork(gpu))
+    return CudaBackend(MANIFEST, gpu, [profile], f"a toy network on {gpu.name}", fast)
+
+
+class _NumpyRunner(Runner):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(MANIFEST)
+        self.images = np.empty(shape, np.uint8)
+
+    def infer(self) -> Outputs:
+        flat = self.images.reshape(len(self.images), -1)
+        first = np.arange(len(anchor_grid(self.images.shape[1:3], MANIFEST.strides))) * HOP
+        picked = flat[:, (first[:, None] + np.arange(4)) % flat.shape[1]].astype(np.float32)
+        return 1 + picked / 64, (picked[..., : len(MANIFEST.names)] - 240) / 8
+
+
+class NumpyBackend(Backend):
+    """The same function, as the reference."""
+
+    manifest, description = MANIFEST, "a toy network in NumPy"
+
+    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
+        return nullcontext(_NumpyRunner(MANIFEST.input_shape(canvas, batch)))
+
+    def close(self) -> None:
+        pass
