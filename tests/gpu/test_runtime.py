@@ -1,0 +1,369 @@
+"""The TensorRT backend and the CUDA layer, on the stand-in GPU. Faults 5, 15, 16 and 22."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mqa_deploy import DeployError, Detector
+from mqa_deploy.demo import ONNX
+from mqa_deploy.demo.shapes import draw_scene
+from mqa_deploy.errors import DeviceError
+from mqa_deploy.measure.profile import profile
+from mqa_deploy.runtime.artefacts import TensorRTEngine, sidecar_of
+from mqa_deploy.runtime.backends import Placing, open_backend
+from mqa_deploy.runtime.backends.cuda import FastPathOff
+from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
+from mqa_deploy.runtime.cuda import frames, kernels, letterbox
+from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Stream
+from mqa_deploy.runtime.letterbox import place
+from tests.support.compare import assert_identical
+from tests.support.gpu.driver import Refused, Status
+from tests.support.gpu.tensorrt_runtime import recall, remember
+
+SIZES = [(360, 640), (360, 640), (360, 640), (400, 300), (200, 200), (360, 640), (400, 300)]
+SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size in enumerate(SIZES)]
+
+pytestmark = pytest.mark.filterwarnings("error::mqa_deploy.runtime.backends.cuda.FastPathOff")
+
+
+@pytest.fixture(scope="module")
+def built(machine, work):
+    """A real TensorRT-RTX engine, and the graph that it was built from."""
+    engine, graph = work / "gpu.engine", work / "gpu-graph.onnx"
+    command = [sys.executable, "-m", "mqa_deploy", "build-engine", ONNX, "-o", engine, "--save-onnx", graph]
+    subprocess.run(command, env=os.environ | machine.environment(), check=True)
+    return engine, graph
+
+
+@pytest.fixture
+def engine(built, tmp_path):
+    shutil.copy(sidecar_of(built[0]), tmp_path / "m.engine.json")
+    return Path(shutil.copy(built[0], tmp_path / "m.engine"))
+
+
+@pytest.fixture(scope="module")
+def expected(built):
+    with Detector(built[1], conf=0.05, threads=1) as detect:
+        return [detect(scene) for scene in SCENES]
+
+
+@pytest.fixture(params=["discrete", "jetson"])
+def gpu(request, plug_in):
+    return plug_in(is_jetson=request.param == "jetson")
+
+
+def open_detector(engine, fast=True, **options):
+    return Detector(open_tensorrt(TensorRTEngine.load(engine), Placing(), engine.name, fast), conf=0.05, **options)
+
+
+def assert_all_identical(found, expected):
+    for one, wanted in zip(found, expected, strict=True):
+        assert_identical(one, wanted)
+
+
+@pytest.mark.parametrize("sm", [75, 87, 90, 120])
+def test_nvrtc_compiles_the_kernels(rtx, sm):
+    assert kernels.compile_kernels(sm).startswith(b"\x7fELF")
+
+
+def test_the_kernels_use_no_double_precision(rtx):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(kernels.SOURCE.read_bytes(), b"kernels.cu", 0, [], [])
+    nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=compute_87"])
+    nvrtc.nvrtcGetPTX(program, assembly := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
+    assert b".f32" in assembly and b".f64" not in assembly
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_both_paths_give_the_onnx_answer_as_shapes_change(gpu, engine, expected, fast):
+    with open_detector(engine, fast) as detect:
+        assert_all_identical(map(detect, SCENES * 2), expected * 2)
+        gpu.downloaded, launches = 0, gpu.graph_launches
+        detect(SCENES[0])
+        assert (gpu.graph_launches - launches, gpu.downloaded == 0) == ((1, True) if fast else (0, False))
+        for found, wanted in zip(detect(SCENES), expected, strict=True):
+            np.testing.assert_allclose(found.xyxy, wanted.xyxy, atol=1e-3)
+
+
+def test_a_fast_path_that_answers_differently_is_switched_off(plug_in, engine, expected):
+    plug_in(defect="select_anchors does nothing")
+    with pytest.warns(FastPathOff, match="answers differ"), open_detector(engine) as detect:
+        assert_identical(detect(SCENES[0]), expected[0])
+
+
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel"])
+def test_without_the_kernels_even_gpu_frames_give_the_same_results(gpu, engine, expected, call):
+    gpu.fail(call, Status.CUDA_ERROR_NO_BINARY_FOR_GPU)
+    with pytest.warns(FastPathOff, match=call), open_detector(engine) as detect:
+        assert_identical(detect(OnGpu(gpu, SCENES[0])), expected[0])
+
+
+@pytest.mark.parametrize("cause", ["the app waits", "cuStreamBeginCapture", "cuGraphInstantiate"])
+def test_a_capture_that_fails_costs_no_frame_and_is_tried_again(gpu, engine, expected, cause):
+    def the_app_waits():
+        gpu.during_capture = lambda: None
+        with suppress(Refused):
+            gpu.wait_for_everything()
+
+    if cause == "the app waits":
+        gpu.during_capture = the_app_waits
+    else:
+        gpu.fail(cause)
+    with open_detector(engine) as detect:
+        assert_all_identical(map(detect, SCENES[:3] * 3), expected[:3] * 3)
+        assert gpu.graph_launches == 0
+        assert_all_identical(map(detect, SCENES[:3] * 3), expected[:3] * 3)
+        assert gpu.graph_launches > 0
+
+
+def test_nothing_else_of_ours_disturbs_a_capture(gpu, engine, expected):
+    with Gpu().current():
+        garbage = [DeviceMemory(Gpu(), 8), DeviceMemory(Gpu(), 8)]
+    addresses, frame = {memory.address for memory in garbage}, OnGpu(gpu, SCENES[0])
+
+    def meanwhile():
+        garbage.pop()  # as the garbage collector might, on the capturing thread and on another
+        other = threading.Thread(target=lambda: (garbage.clear(), detect.backend.accept(frame, False)))
+        other.start()
+        other.join()
+
+    gpu.during_capture = meanwhile
+    with open_detector(engine) as detect:
+        assert_identical(detect(SCENES[0]), expected[0])
+        assert gpu.graph_launches > 0 and not addresses & set(gpu.allocations)
+
+
+@pytest.mark.parametrize("call", ["cuMemAlloc", "cuMemHostAlloc", "cuMemcpyDtoHAsync", "cuStreamSynchronize"])
+def test_a_call_that_fails_raises_and_the_next_frame_is_right(gpu, engine, expected, call):
+    with open_detector(engine) as detect:
+        gpu.fail(call)
+        with pytest.raises(DeviceError, match=f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY"):
+            detect(SCENES[0])
+        assert_identical(detect(SCENES[0]), expected[0])
+
+
+def test_a_dead_gpu_is_not_blamed_on_the_images(gpu, engine):
+    passed_over = []
+    with open_detector(engine) as detect, pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"):
+        frame = OnGpu(gpu, SCENES[0])
+        gpu.sticky_error = Status.CUDA_ERROR_ILLEGAL_ADDRESS
+        list(detect.stream([frame, SCENES[0]], on_error=passed_over.append))
+    assert not passed_over
+
+
+def test_rtx_compiles_once_for_all_starts(gpu, engine):
+    for compiles in (True, False):
+        gpu.launched.clear()
+        with open_detector(engine) as detect:
+            detect(SCENES[0])
+        assert ("the compiler" in gpu.launched) == compiles
+
+
+def test_an_rtx_plan_that_cannot_be_captured_is_launched_directly(gpu, engine, expected):
+    """Release 0.1.0 built them so."""
+    stored = TensorRTEngine.load(engine)
+    remember(gpu.machine, b"older plan", recall(gpu.machine, stored.plan)._replace(flags=set()))
+    stored._replace(plan=b"older plan").save(engine)
+    with open_detector(engine) as detect:
+        assert_all_identical(map(detect, SCENES), expected)
+    assert gpu.graph_launches == 0 and "select_anchors" in gpu.launched
+
+
+def test_the_cuda_context_outlives_the_engine(gpu, engine):
+    detect = Detector(engine)
+    detect(SCENES[0])
+    del detect
+    gc.collect()
+    assert gpu.context_users > 0 and not gpu.allocations
+
+
+def test_threads_share_one_engine(gpu, engine, expected):
+    with Detector(engine, conf=0.05) as detect, ThreadPoolExecutor(8) as pool:
+        for found, wanted in zip(pool.map(detect, SCENES * 6), expected * 6, strict=True):
+            assert_identical(found, wanted)
+
+
+def test_buffers_are_reused_and_then_freed(gpu, engine):
+    with Detector(engine) as detect:
+        for scene in SCENES:
+            detect(scene)
+        held = set(gpu.allocations)
+        for scene in SCENES:
+            detect(scene)
+        assert set(gpu.allocations) == held
+    gc.collect()
+    assert not gpu.allocations
+
+
+def test_a_shape_outside_the_profiles_raises(gpu, engine):
+    stored = TensorRTEngine.load(engine)
+    build = {**stored.manifest.build, "profiles": stored.manifest.build["profiles"][:1]}
+    stored._replace(manifest=replace(stored.manifest, build=build)).save(engine)
+    with Detector(engine) as detect, pytest.raises(DeployError, match="outside this engine's profiles"):
+        detect(SCENES[3])
+
+
+class OnGpu:
+    """An array as CuPy shows it. `view` picks a strided part of what was uploaded."""
+
+    def __init__(self, gpu, array, view=lambda whole: whole, device=0):
+        self.memory = gpu.view(gpu.allocate(array.nbytes, device), array.shape, array.dtype)
+        self.memory[:] = array
+        self.__cuda_array_interface__ = {**view(self.memory).__array_interface__, "stream": None}
+
+
+class TorchTensor:
+    """As PyTorch exports a CUDA tensor, whose pixels are written only once the consumer's stream has waited."""
+
+    def __init__(self, gpu, array, view=lambda whole: whole, device=0):
+        self._memory = OnGpu(gpu, np.zeros_like(array), device=device).memory
+        self._gpu, self._array, self._view, self._device = gpu, array, view, device
+        self.exported_on = None
+
+    def __dlpack_device__(self):
+        return frames.DLPACK_CUDA, self._device
+
+    def __dlpack__(self, stream=None):
+        if self._gpu.current_device != self._device:
+            raise BufferError("Can't export tensors on a different CUDA device index.")
+        self.exported_on = threading.get_ident()
+        self._gpu.enqueue(stream, lambda: np.copyto(self._memory, self._array))
+        return self._view(torch.from_numpy(self._memory)).__dlpack__()
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_frames_that_are_already_on_the_gpu(gpu, engine, expected, fast):
+    scene = SCENES[0]
+    planar_rgb, with_alpha = scene[..., ::-1].transpose(2, 0, 1).copy(), np.dstack([scene, scene[..., 0]])
+    with open_detector(engine, fast) as detect, open_detector(engine, fast, rgb=True) as detect_rgb:
+        assert_identical(detect(OnGpu(gpu, scene)), expected[0])
+        assert_identical(detect(OnGpu(gpu, with_alpha)), expected[0])
+        assert_identical(detect(OnGpu(gpu, scene[::-1], lambda whole: whole[::-1])), expected[0])
+        assert_identical(detect(OnGpu(gpu, scene, lambda whole: whole[9:, 5:, 1])), detect(scene[9:, 5:, 1]))
+        assert_identical(detect_rgb(TorchTensor(gpu, planar_rgb, lambda whole: whole.permute(1, 2, 0))), expected[0])
+        assert ("letterbox" in gpu.launched) == fast
+        for frame, cause in [
+            (TorchTensor(gpu, planar_rgb), "permute"),
+            (OnGpu(gpu, scene.astype(np.float32)), "not uint8"),
+            (TorchTensor(gpu, scene, device=1), "cuda:1"),
+            (OnGpu(gpu, scene, device=1), "cuda:1"),
+            (OnGpu(gpu, scene, lambda _: scene), "does not know its memory"),
+        ]:
+            with pytest.raises(DeployError, match=cause):
+                detect(frame)
+
+
+def test_a_tensor_on_the_second_gpu(plug_in, engine, expected):
+    gpu = plug_in(gpus=2)
+    with Detector(engine, conf=0.05, device="cuda:1") as detect:
+        assert_identical(detect(TorchTensor(gpu, SCENES[0], device=1)), expected[0])
+
+
+def test_a_tensor_is_exported_on_the_thread_that_made_it(gpu, engine):
+    def make():
+        for scene in SCENES * 2:
+            made.append((TorchTensor(gpu, scene), threading.get_ident()))
+            yield made[-1][0]
+
+    made = []
+    with Detector(engine) as detect:
+        assert len(list(detect.stream(make())) + detect(list(make()))) == len(made)
+    assert all(tensor.exported_on == thread for tensor, thread in made)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_gpu_frames_from_one_refilled_buffer_keep_their_own_boxes(gpu, engine, fast):
+    scenes = [draw_scene(np.random.default_rng(seed), 360, 640).image for seed in range(12)]
+    buffer = OnGpu(gpu, scenes[0])
+
+    def refilled():
+        for scene in scenes:
+            buffer.memory[:] = scene
+            yield buffer
+
+    with open_detector(engine, fast) as detect:
+        assert detect.manifest.max_batch == 2
+        assert_all_identical(detect.stream(refilled()), map(detect, scenes))
+
+
+def test_the_letterbox_kernel_matches_opencv_byte_for_byte(gpu, engine):
+    manifest, device = TensorRTEngine.load(engine).manifest, Gpu()
+    with device.current():
+        painter = letterbox.GpuLetterbox(device, kernels.Kernels(device), Stream(device), (256, 256), 3)
+
+        @settings(max_examples=150)
+        @given(st.integers(1, 1100), st.integers(1, 1100), st.sampled_from([None, 512, 256, 768]))
+        def check(height, width, both):
+            assert painter.matches_opencv(place((both or height, both or width), manifest))
+
+        check()
+
+
+def test_where_opencv_rounds_differently_gpu_frames_still_get_its_results(gpu, engine, expected, monkeypatch):
+    taps = letterbox.linear_taps
+    monkeypatch.setattr(letterbox, "linear_taps", lambda *a, **k: taps(*a, **k) - np.int32([0, 0, 1, 0]))
+    with open_detector(engine) as detect:
+        assert_identical(detect(OnGpu(gpu, SCENES[0])), expected[0])
+
+
+def test_the_benchmarks_recording_gives_the_models_boxes(gpu):
+    from benchmarks.around_the_network import replaying
+
+    model = open_backend(ONNX, Placing())
+    with Detector(replaying(model, SCENES[0])) as detect:
+        assert_all_identical(map(detect, [SCENES[0]] * 3), [Detector(model)(SCENES[0])] * 3)
+
+
+def test_layers_are_profiled(gpu, engine):
+    with Detector(engine) as detect:
+        assert profile(detect.backend, SCENES[0]).blocks == {"model.0": 0.5}
+
+
+def test_an_engine_from_another_machine_says_what_to_do(gpu, engine):
+    message = r"built with TensorRT 10\.7 for RTX 4090.*"
+    message += r"has TensorRT-RTX 1\.[\d.]+ and Stand-in GPU \(SM 86\).*build-engine shapes\.onnx"
+    stored = TensorRTEngine.load(engine)
+    for module, plan in (("tensorrt_rtx", b"for another GPU"), ("tensorrt", stored.plan)):
+        build = {**stored.manifest.build, "module": module, "library": "TensorRT 10.7", "gpu": "RTX 4090"}
+        TensorRTEngine(replace(stored.manifest, build=build), plan).save(engine)
+        with pytest.raises(DeployError, match=message):
+            Detector(engine)
+
+
+def test_with_no_gpu_predict_neither_builds_nor_falls_back(engine):
+    with pytest.raises(DeployError, match=r"no usable GPU.*--target cpu"):
+        Detector(engine)
+    with pytest.raises(DeployError, match="cannot run on the CPU"):
+        Detector(engine, device="cpu")
+
+
+def test_metadata_that_is_missing_or_belongs_elsewhere(engine):
+    engine.write_bytes(engine.read_bytes()[:-9])
+    with pytest.raises(DeployError, match="belongs to another engine"):
+        Detector(engine)
+    sidecar_of(engine).write_text('{"format_version": 99}')
+    with pytest.raises(DeployError, match=r"version 99.*Upgrade"):
+        Detector(engine)
+    sidecar_of(engine).write_text('{"format_version": 1, "na')
+    with pytest.raises(DeployError, match="damaged"):
+        Detector(engine)
+    sidecar_of(engine).unlink()
+    with pytest.raises(DeployError, match=r"no m\.engine\.json"):
+        Detector(engine)
+    engine.write_bytes(b'\x10\0\0\0{"stride": 32}  plan')
+    with pytest.raises(DeployError, match="Ultralytics engine"):
+        Detector(engine)
