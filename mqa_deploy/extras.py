@@ -1,6 +1,8 @@
 """Optional dependencies, and the command that installs each."""
 
 import importlib
+import re
+from pathlib import Path
 from types import ModuleType
 
 from mqa_deploy.errors import DeployError, brief
@@ -23,9 +25,16 @@ EXTRA_FOR_MODULE = {
     "ultralytics": "export",
     "yaml": "build",
 }
+JETSON_RELEASE = Path("/etc/nv_tegra_release")
+FIRST_RELEASE_OF_JETPACK_7 = 38
 
 
 def install_command(extra: str) -> str:
+    """On a Jetson, the GPU and build extras give way to JetPack's, which keep to its CUDA and its NumPy."""
+    if extra in ("build", "cuda", "onnxruntime", "tensorrt") and JETSON_RELEASE.is_file():
+        release = re.search(r"R(\d+)", JETSON_RELEASE.read_text())
+        jetpack = "jetpack7" if release and int(release[1]) >= FIRST_RELEASE_OF_JETPACK_7 else "jetpack6"
+        extra = f"{jetpack}-run" if extra == "cuda" else jetpack
     return f'pip install ".[{extra}]" (in your mqa-deploy checkout)'
 
 

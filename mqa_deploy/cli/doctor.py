@@ -51,6 +51,7 @@ def _test(device: str | None) -> None:
     say(f"\nChecks: {outcomes[PASSED]} pass, {outcomes[FAILED]} fail, {outcomes[NOT_RUN]} not run.")
     if outcomes[FAILED]:
         say("Please paste all of this output into a bug report.")
+    if outcomes[FAILED] or not outcomes[PASSED]:
         raise Exit(1)
 
 

@@ -4,14 +4,13 @@ import os
 import platform
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
 from mqa_deploy import __version__
 from mqa_deploy.errors import DeployError
+from mqa_deploy.extras import JETSON_RELEASE
 from mqa_deploy.runtime.cuda.driver import call, find_gpu
 
 PACKAGES = ("numpy", "cuda-bindings", "polygraphy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino")
-JETSON_RELEASE = Path("/etc/nv_tegra_release")
 
 
 def describe_machine() -> dict[str, str]:

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from mqa_deploy.demo.shapes import write_dataset
 from mqa_deploy.doctor import checks
 from mqa_deploy.doctor.checks import Subject
 from mqa_deploy.errors import DeployError
+from mqa_deploy.extras import install_command
 from mqa_deploy.isolated import call_isolated
 from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime.cuda.driver import find_gpu
@@ -18,6 +20,7 @@ from mqa_deploy.runtime.tensorrt_library import NATIVE, TITLES, find_library, im
 
 PASSED, FAILED, NOT_RUN = "pass", "FAIL", "not run"
 CALIBRATION_IMAGES = 96
+BUILD_MODULES = ("onnx", "onnx_ir", "onnxsim", "onnxruntime")
 # A check takes seconds and a Jetson's build some minutes. These only end a hang.
 CHECK_SECONDS, BUILD_SECONDS = 600, 3600
 
@@ -68,6 +71,11 @@ def self_test(device: str | None = None, progress: Progress = silent) -> Iterato
 
 def _test_engines(folder: Path, target: str, progress: Progress) -> Iterator[Result]:
     on_gpu = target == "tensorrt"
+    needed = (*BUILD_MODULES, "polygraphy" if on_gpu else "openvino")
+    if missing := [name for name in needed if find_spec(name) is None]:
+        advice = f"To test engines too, run: {install_command('tensorrt' if on_gpu else 'cpu')}"
+        yield Result("TensorRT" if on_gpu else "cpu", "", NOT_RUN, f"Building needs {', '.join(missing)}. {advice}")
+        return
     for precision in ("fp16" if on_gpu else None, "int8"):
         name = f"{'TensorRT' if on_gpu else 'cpu'} {precision or 'float'}"
         engine = folder / f"{precision or 'float'}{'.engine' if on_gpu else '.cpu'}"

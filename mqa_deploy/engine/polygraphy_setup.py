@@ -1,9 +1,12 @@
 """Pointing Polygraphy at one of our libraries. This is the only module that touches its private names."""
 
+import importlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import polygraphy.backend.tensorrt_rtx
@@ -36,6 +39,14 @@ def polygraphy_for(library: Library) -> Iterator[None]:
         finally:
             for setting in before:
                 setattr(*setting)
+
+
+def show_polygraphy_the_cuda_runtime() -> None:
+    """Its runner needs libcudart, and looks along LD_LIBRARY_PATH but not where pip puts that of CUDA 13."""
+    with suppress(ImportError, RuntimeError):  # it may still find a system's own
+        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudart")
+        folders = [str(Path(found.abs_path).parent), os.environ.get("LD_LIBRARY_PATH", "")]
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
 
 
 def _modules_that_import_tensorrt() -> list[Any]:

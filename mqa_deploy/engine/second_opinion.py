@@ -5,7 +5,7 @@ import onnx
 from polygraphy.backend.trt import TrtRunner
 
 from mqa_deploy.engine.checks import ALLOWED_ERROR, outputs_of, probe_feeds
-from mqa_deploy.engine.polygraphy_setup import polygraphy_for
+from mqa_deploy.engine.polygraphy_setup import polygraphy_for, show_polygraphy_the_cuda_runtime
 from mqa_deploy.errors import DeployError
 from mqa_deploy.isolated import call_isolated
 from mqa_deploy.measure.tensors import rms_error
@@ -27,9 +27,7 @@ def second_opinion(engine: TensorRTEngine, reference: onnx.ModelProto) -> str:
         # In a process of its own, since the failure may have left this one's CUDA context unusable.
         found = call_isolated(_run_with_polygraphy, engine, batches, timeout=TIMEOUT_SECONDS)
     except DeployError as error:
-        return (
-            f"Polygraphy could not run the engine either, so suspect TensorRT or the driver. Please {report}\n{error}"
-        )
+        return f"Polygraphy could not run the engine, so the cause is not known. Please {report}\n{error}"
     errors = [max(map(rms_error, outputs, expected(images))) for outputs, images in zip(found, batches, strict=True)]
     if max(errors) <= ALLOWED_ERROR[precision]:
         return (
@@ -44,6 +42,7 @@ def second_opinion(engine: TensorRTEngine, reference: onnx.ModelProto) -> str:
 
 
 def _run_with_polygraphy(engine: TensorRTEngine, batches: list[np.ndarray]) -> list[Outputs]:
+    show_polygraphy_the_cuda_runtime()
     plan, ranges, results = load_plan(engine, 0, "The engine"), engine.manifest.build["profiles"], []
     memory = "profile" if plan.library.name == RTX else None  # our TensorRT-RTX plans take theirs from the caller
     with plan.gpu.current(), polygraphy_for(plan.library):

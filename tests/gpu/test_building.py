@@ -1,12 +1,16 @@
 """`build-engine` with TensorRT-RTX's real builder, on a machine with the stand-in GPU."""
 
 import json
+import sys
+from pathlib import Path
 
+import polygraphy.cuda
 import pytest
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import build_engine
 from mqa_deploy.demo import ONNX
+from mqa_deploy.engine.polygraphy_setup import show_polygraphy_the_cuda_runtime
 from mqa_deploy.runtime.cuda.driver import InputMemory
 
 
@@ -65,3 +69,9 @@ def test_the_chain_on_the_shared_checkpoint(plug_in, shared, cli, tmp_path):
     assert len(lines) == len(images) and sum(len(json.loads(line)["detections"]) for line in lines) > 20
     (tmp_path / "images.txt").write_text("\n".join(map(str, images)))
     cli("verify", "m.onnx", "m.engine", "--data", "images.txt")
+
+
+def test_polygraphy_finds_the_real_cuda_runtime_where_pip_put_it(rtx, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", "")
+    show_polygraphy_the_cuda_runtime()
+    assert Path(polygraphy.cuda.Cuda().handle._name).is_relative_to(sys.prefix)

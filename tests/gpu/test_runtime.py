@@ -130,6 +130,13 @@ def test_a_capture_that_fails_costs_no_frame_and_is_tried_again(gpu, engine, exp
         assert gpu.graph_launches > 0
 
 
+def test_cuda_graphs_can_be_switched_off(gpu, engine, expected, monkeypatch):
+    monkeypatch.setenv("MQA_DEPLOY_CUDA_GRAPHS", "0")
+    with open_detector(engine) as detect:
+        assert_all_identical(map(detect, SCENES), expected)
+    assert "cuStreamBeginCapture" not in gpu.calls_made and "select_anchors" in gpu.launched
+
+
 def test_nothing_else_of_ours_disturbs_a_capture(gpu, engine, expected):
     with Gpu().current():
         garbage = [DeviceMemory(Gpu(), 8), DeviceMemory(Gpu(), 8)]

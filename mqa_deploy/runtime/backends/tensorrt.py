@@ -81,6 +81,7 @@ class RtxCompiler:
         if self._stored and not self._cache.deserialize(self._stored):
             plan.library.errors.clear()  # one from another driver, for example: it is compiled afresh
         self.config.set_runtime_cache(self._cache)
+        self._plan = plan  # last, so that it outlives the configuration
 
     def store(self) -> None:
         serialized = self._cache.serialize()

@@ -1,5 +1,6 @@
 """The fast path: only the anchors above the threshold come back, and the launches are replayed as one CUDA graph."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import c_int, c_void_p
@@ -34,6 +35,7 @@ class FastRunner(PlainRunner):
         self._control = DeviceMemory(gpu, control_size)
         self._control_before, self._control_after = PinnedMemory(gpu, control_size), PinnedMemory(gpu, control_size)
         self._control_before.array((control_size,), np.uint8)[:] = 0
+        self._uses_graphs = os.environ.get("MQA_DEPLOY_CUDA_GRAPHS") != "0"
         self._graph: Graph | None = None
         self._runs_at_shape = 0
 
@@ -48,7 +50,7 @@ class FastRunner(PlainRunner):
                 self._input.upload(self._stream, slot * size, size)
 
     def run(self) -> None:
-        is_due = self._graph is None and self._runs_at_shape in CAPTURE_AFTER_RUNS
+        is_due = self._uses_graphs and self._graph is None and self._runs_at_shape in CAPTURE_AFTER_RUNS
         if is_due and self._network.can_be_captured(self._stream):
             with suppress(DeviceError):  # a fault that is not the capture's own shows again just below
                 self._graph = self._stream.record(self._enqueue)
