@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from mqa_deploy.cli.arguments import Code, Device, HeadName, JsonFile, Threads, parse_canvas, parse_size, word
 from mqa_deploy.cli.output import progress, say, table, write_json
+from mqa_deploy.errors import DeployError
 from mqa_deploy.files import check_output
 
 Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
@@ -22,6 +23,9 @@ def val(
     split: Annotated[str, Option(help="Which split of a data YAML.")] = "val",
     annotations: Annotated[Path | None, Option(help="A COCO JSON to use in place of YOLO labels.")] = None,
     canvas: Annotated[str | None, Option(metavar="HxW", help="Pad every picture to this, e.g. 640x640.")] = None,
+    max_det: Annotated[
+        int | None, Option(min=1, help="Detections to score in a picture. Default: 300, or the most objects in one.")
+    ] = None,
     json_file: JsonFile = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="The PR plot. Default: beside --json, as .png.")] = None,
     code: Code = None,
@@ -38,6 +42,10 @@ def val(
     from mqa_deploy.runtime import Detector
     from mqa_deploy.runtime.backends import Placing
 
+    if split != "val" and data.suffix.lower() not in (".yaml", ".yml"):
+        raise DeployError(
+            f"Got --split {split}, but only a data YAML has splits. Give --data that, or the split's folder."
+        )
     plot = plot or (json_file and json_file.with_name(f"{json_file.stem}-pr.png"))
     if plot:
         check_plot_name(plot)
@@ -47,12 +55,18 @@ def val(
             dataset = load_dataset(data, split, annotations, detector.names)
             for output in filter(None, (json_file, plot)):
                 _check_report(output, model, data, *filter(None, [annotations]), *dataset.images * output.exists())
-            accuracy = validate(detector, dataset, step)
+            accuracy = validate(detector, dataset, step, max_det)
     rows = [(row["name"], row["objects"], _points(row["map"]), _points(row["map50"])) for row in accuracy.by_class]
     table(("Class", "Objects", "mAP50-95", "mAP50"), [row for row in rows if row[1]])
     sizes = ", ".join(f"{size} {_points(value)}" for size, value in accuracy.by_size.items())
     say(f"mAP50-95 {_points(accuracy.map)}, mAP50 {_points(accuracy.map50)} ({sizes})")
-    say(f"{accuracy.images} pictures, {detector.manifest.head} head, {detector.description}.")
+    left_out = f" ({len(accuracy.unreadable)} more could not be read)" if accuracy.unreadable else ""
+    say(f"{accuracy.images} pictures{left_out}, {detector.manifest.head} head, {detector.description}.")
+    if accuracy.capped_images:
+        say(
+            f"{accuracy.capped_images} of them reached the cap of {accuracy.max_det} detections, which may have "
+            f"dropped scores of up to {accuracy.capped_confidence:.3f}. --max-det raises it."
+        )
     if json_file:
         write_json(json_file, {**accuracy.to_dict(), "model": model, "runs_on": detector.description, "canvas": canvas})
     if plot:

@@ -115,9 +115,9 @@ def test_coco_json_scores_as_yolo_labels_do_and_nothing_is_written(root, onnx_fi
     assert sum(size_distribution(yolo, 256).values()) == len(notes) == sum(row["objects"] for row in from_coco.by_class)
 
 
-def test_labels_in_another_order_or_none_are_refused(root, onnx_file):
-    (root / "d.yaml").write_text("val: valid/images\nnames: [square, circle, triangle]\n")
-    with pytest.raises(DeployError, match="another index"):
+def test_labels_of_other_classes_or_none_are_refused(root, onnx_file):
+    (root / "d.yaml").write_text("val: valid/images\nnames: [square, star, triangle]\n")
+    with pytest.raises(DeployError, match="called 'star'"):
         validate(Detector(onnx_file), load_dataset(root / "d.yaml"))
     shutil.rmtree(root / "valid" / "labels")
     with pytest.raises(DeployError, match="no labels"):
