@@ -1,7 +1,7 @@
 """A training checkpoint, opened as a model that runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from ultralytics.nn import tasks
 from ultralytics.nn.modules import Detect
 
 from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.export.unpickle import Missing, Rebuilder, read_records
+from mqa_deploy.export.unpickle import Missing, Rebuilder, Record, Tampered, plain_data, read_records
 from mqa_deploy.export.user_code import Resolver
 from mqa_deploy.files import PathLike, existing_file
 from mqa_deploy.runtime.manifest import Canvas, Head
 
 OTHER_TASKS = ("Segment", "Pose", "OBB", "World", "YOLOE", "Classif", "RTDETR", "Depth", "Semantic")
+# The averaged weights are the ones that Ultralytics validates and predicts with.
+MODEL_KEYS = ("ema", "model")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,15 @@ class Checkpoint:
     train_args: dict[str, Any]
     classes_from_code: dict[str, Any]
     notes: list[str]
-    is_resumable: bool
+    training_state: dict[str, Any] = field(repr=False)
+    """Everything in the file but the model, as plain data: the epoch, the optimiser's state and so on."""
+
+    @property
+    def is_resumable(self) -> bool:
+        """A run stopped just after its last epoch still holds its optimiser."""
+        epoch = self.training_state.get("epoch")
+        has_epochs_left = isinstance(epoch, int) and epoch + 1 != self.train_args.get("epochs")
+        return bool(self.training_state.get("optimizer")) and has_epochs_left
 
     @property
     def detect(self) -> Any:
@@ -57,9 +67,33 @@ class Checkpoint:
 def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint:
     path = existing_file(path, "a PyTorch checkpoint")
     resolver = Resolver(code)
-    rebuilder, saved = Rebuilder(resolver), read_records(path)
-    record: Any = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
-    if not hasattr(record, "path"):
+    rebuilder = Rebuilder(resolver)
+    model, state = _rebuild(path, rebuilder)
+    _check_is_detector(path, model, rebuilder)
+    if state.get("modelopt"):
+        raise DeployError(f"{path} holds ModelOpt quantisation. Export the float checkpoint, then build with --int8.")
+    train_args = state["train_args"]
+    notes = [f"{name} is installed, so the class of that name in --code was not used." for name in resolver.shadowed]
+    checkpoint = Checkpoint(path, model, _trained_size(path, train_args), train_args, resolver.from_code, notes, state)
+    try:
+        _prepare_and_try(checkpoint)
+    except Exception as error:
+        if rebuilder.missing and any(isinstance(module, Missing) for module in _attributes(model)):
+            raise _needs_code(path, rebuilder) from error
+        raise DeployError(
+            f"{path.name} loads, but its forward pass fails with {type(error).__name__}: {brief(error)}. "
+            "Check that --code, or the installed Ultralytics, is the version it was trained with."
+        ) from error
+    return checkpoint
+
+
+def _rebuild(path: Path, rebuilder: Rebuilder) -> tuple[Any, dict[str, Any]]:
+    """The model, and everything else in the file as plain data."""
+    saved = read_records(path)
+    if not isinstance(saved, dict):
+        saved = {"model": saved}
+    record = next((saved[key] for key in MODEL_KEYS if isinstance(saved.get(key), Record)), None)
+    if record is None:
         raise DeployError(
             f"{path} holds no model, or weights alone; expected the best.pt or last.pt from Ultralytics' training."
         )
@@ -67,43 +101,42 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
     try:
         for part in (record.state, record.state.get("_modules", {})):
             part.pop("criterion", None)  # the loss, which only training needs
-        model = rebuilder.build(record)
-        train_args = rebuilder.build(saved.get("train_args") or {}) if isinstance(saved, dict) else {}
-    except (TypeError, ValueError, AttributeError, KeyError, RecursionError) as error:
+        state = plain_data({key: value for key, value in saved.items() if key not in MODEL_KEYS})
+        state["train_args"] = dict(state.get("train_args") or {})
+        return rebuilder.build(record), state
+    except Tampered as error:
+        raise DeployError(f"{path} asks to {error}, which no model needs. It was not run. Do not trust it.") from error
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
         raise DeployError(f"The model in {path} could not be rebuilt ({brief(error)}). Copy it again.") from error
-    needs_code = DeployError(
-        f"{path.name} uses code that is not installed: {', '.join(rebuilder.missing)}. "
-        "Pass the file or module that defines it with --code FILE_OR_MODULE, or export where it was trained."
-    )
-    head = model.get_submodule("model")[-1] if isinstance(model, tasks.BaseModel) else None  # type: ignore[index]
-    if isinstance(model, Missing) or isinstance(head, Missing):
-        raise needs_code
-    if not isinstance(head, Detect):
+
+
+def _check_is_detector(path: Path, model: Any, rebuilder: Rebuilder) -> None:
+    layers = getattr(model, "model", None) if isinstance(model, tasks.BaseModel) else None
+    head = layers[-1] if isinstance(layers, nn.Sequential | nn.ModuleList) and len(layers) else None
+    if any(isinstance(part, Missing) for part in (model, layers, head)):
+        raise _needs_code(path, rebuilder)
+    # Given text in place of a YAML's content, Ultralytics would open it as a file or a URL.
+    if not isinstance(head, Detect) or not isinstance(getattr(model, "yaml", None), dict):
         raise DeployError(f"{path} holds a {type(model).__name__}; expected an Ultralytics YOLO26 detection model.")
     for base in type(head).__mro__:
         if base.__module__ == Detect.__module__:
             _refuse_other_tasks(path, base.__name__)
-    if isinstance(saved, dict) and saved.get("modelopt"):
-        raise DeployError(f"{path} holds ModelOpt quantisation. Export the float checkpoint, then build with --int8.")
 
+
+def _needs_code(path: Path, rebuilder: Rebuilder) -> DeployError:
+    return DeployError(
+        f"{path.name} uses code that is not installed: {', '.join(rebuilder.missing)}. "
+        "Pass the file or module that defines it with --code FILE_OR_MODULE, or export where it was trained."
+    )
+
+
+def _trained_size(path: Path, train_args: dict[str, Any]) -> Canvas:
     size = train_args.get("imgsz") or 640
-    sides = [size] if isinstance(size, int | float) else list(size)
-    notes = [f"{name} is installed, so the class of that name in --code was not used." for name in resolver.shadowed]
-    model = model.float().eval().requires_grad_(False)
-    imgsz, state = (int(sides[0]), int(sides[-1])), saved if isinstance(saved, dict) else {}
-    # A run stopped just after its last epoch still holds its optimiser.
-    is_resumable = bool(state.get("optimizer")) and state.get("epoch", 0) + 1 != train_args.get("epochs")
-    checkpoint = Checkpoint(path, model, imgsz, train_args, resolver.from_code, notes, is_resumable)
+    sides = size if isinstance(size, list | tuple) else [size]
     try:
-        _try_forward(checkpoint)
-    except Exception as error:
-        if rebuilder.missing and any(isinstance(module, Missing) for module in _attributes(model)):
-            raise needs_code from error
-        raise DeployError(
-            f"{path.name} loads, but its forward pass fails with {type(error).__name__}: {brief(error)}. "
-            "Check that --code, or the installed Ultralytics, is the version it was trained with."
-        ) from error
-    return checkpoint
+        return int(sides[0]), int(sides[-1])
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DeployError(f"{path} records imgsz={size!r:.60}; expected a size in pixels. Copy it again.") from error
 
 
 def _refuse_other_tasks(path: Path, class_path: str) -> None:
@@ -120,8 +153,9 @@ def _attributes(model: nn.Module) -> list[Any]:
     return [*modules, *hooks, *(value for module in modules for value in vars(module).values())]
 
 
-def _try_forward(checkpoint: Checkpoint) -> None:
+def _prepare_and_try(checkpoint: Checkpoint) -> None:
     """Only running the model tells a missing layer from a missing loss."""
+    checkpoint.model.float().eval().requires_grad_(False)
     checkpoint.detect.export, checkpoint.detect.shape = False, None
     step = max(32, int(checkpoint.detect.stride.max()))
     checkpoint.model(torch.zeros(1, checkpoint.channels, *(side + -side % step for side in checkpoint.imgsz)))

@@ -27,6 +27,16 @@ ALARMING_MODULES = ("importlib", "nt", "os", "pip", "posix", "pty", "runpy", "sh
 ALARMING_BUILTINS = ("__import__", "compile", "eval", "exec", "open")
 NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace", "ultralytics.utils.IterableSimpleNamespace")
 _ALLOW_LIST_LOCK = threading.Lock()
+READ_ERRORS = (
+    pickle.UnpicklingError,
+    RuntimeError,
+    ValueError,
+    EOFError,
+    LookupError,
+    OSError,
+    TypeError,
+    AttributeError,
+)
 
 
 class Record:
@@ -49,6 +59,10 @@ class MissingCode(Exception):
     """The model used something that could not be resolved."""
 
 
+class Tampered(Exception):
+    """The pickle describes something that no honest model holds."""
+
+
 class Missing(nn.Module):
     """Stands for something unresolved. Harmless unless the model uses it, as it never does a loss."""
 
@@ -67,7 +81,7 @@ def read_records(path: Path) -> Any:
     try:
         with _only_torchs_own_globals():
             return _load_with_stand_ins(path)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, KeyError, IndexError, OSError) as error:
+    except READ_ERRORS as error:
         cause = brief(error.__context__ or error)
         raise DeployError(
             f"{path} is truncated, damaged or not a PyTorch checkpoint ({cause}). "
@@ -83,7 +97,8 @@ def _load_with_stand_ins(path: Path) -> Any:
             raise DeployError(f"{path} asks to run {name}, which no model needs. It was not run. Do not trust it.")
     stand_ins = [(type("Record", (Record,), {"path": name}), name) for name in names]
     with torch.serialization.safe_globals(list(stand_ins)):
-        return torch.load(path, map_location="cpu", weights_only=True)
+        # Not by its usual name, `torch.load`, which leads back here while a model is being trained.
+        return torch.serialization.load(path, map_location="cpu", weights_only=True)
 
 
 @contextmanager
@@ -117,9 +132,13 @@ class Rebuilder:
             built = self._reference(item.path)
         elif isinstance(item, dict):
             pairs = [(self.build(key), self.build(value)) for key, value in item.items()]
+            _refuse_special_methods(pairs)
             built = OrderedDict(pairs) if isinstance(item, OrderedDict) else dict(pairs)
         elif type(item) in (list, tuple, set):
             built = type(item)(map(self.build, item))
+        elif isinstance(item, torch.Tensor):
+            built = self._built[id(item)] = _bare_tensor(item)
+            vars(built).update(self.build(vars(item)))
         elif callable(item):  # one of the few things that PyTorch's loader itself lets a pickle name
             built = Missing()
         else:
@@ -135,8 +154,7 @@ class Rebuilder:
     def _reference(self, path: str) -> Any:
         """A class or function kept as an attribute. Other classes' constructors could load files or call `eval`."""
         found = self._resolve(path)
-        usable = path in self._resolver.from_code or not isinstance(found, type) or path.startswith("torch.nn.")
-        return found if found is not None and usable else Missing()
+        return found if found is not None and self._resolver.may_be_called(found) else Missing()
 
     def _object(self, record: Record) -> Any:
         path = record.path
@@ -157,7 +175,8 @@ class Rebuilder:
             self.build(record.state)  # so that the classes inside it are named too
             return missing
         if issubclass(cls, enum.Enum):
-            return cls(*self.build(record.args))
+            (value,) = self.build(record.args)  # given more, Enum would make a new class
+            return cls(value)
         if issubclass(cls, tuple):
             return tuple.__new__(cls, self.build(record.args))
         built = self._built[id(record)] = cls.__new__(cls)
@@ -172,6 +191,34 @@ class Rebuilder:
             return getattr(type(layer), name).__get__(layer)
         self._resolved[f"the method {name}"] = None
         return Missing()
+
+
+def plain_data(item: Any) -> Any:
+    """Settings and training state: numbers, text, tensors and containers of them. Any other object becomes None."""
+    if isinstance(item, Record):
+        if item.path.startswith("numpy."):
+            return plain_data(_numpy_value(item))
+        return "/".join(map(str, item.args)) if item.path.startswith("pathlib.") else None
+    if isinstance(item, dict):
+        return {plain_data(key): plain_data(value) for key, value in item.items()}
+    if type(item) in (list, tuple, set):
+        return type(item)(map(plain_data, item))
+    if isinstance(item, torch.Tensor):
+        return _bare_tensor(item)
+    return None if callable(item) else item
+
+
+def _refuse_special_methods(attributes: list[tuple[Any, Any]]) -> None:
+    """Copying or saving an object calls its `__deepcopy__` or `__reduce_ex__`, even one that is a mere attribute."""
+    for name, value in attributes:
+        if isinstance(name, str) and name.startswith("__") and name.endswith("__") and callable(value):
+            raise Tampered(f"replace the method {name}")
+
+
+def _bare_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without the hooks and attributes that a pickle can give a tensor."""
+    data = torch.Tensor.detach(tensor)
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
 def _numpy_value(record: Record) -> Any:

@@ -22,10 +22,14 @@ LAYER_PACKAGES = (
     *("torch.nn.modules", "torch.ao.nn.quantized.modules.functional_modules", "torchvision.ops", "torchvision.models"),
     *("timm.layers", "timm.models", "einops.layers.torch", "ultralytics.nn", OURS),
 )
-# These hold nn.Modules too, but ones that load files or fetch models when used.
-NOT_LAYERS = tuple(
-    f"ultralytics.{name}" for name in ("nn.autobackend", "nn.backends", "nn.text_model", "engine", "utils", "data")
+# These are nn.Modules or enums too, but they load files, fetch models, use the network or compile source code.
+NOT_LAYERS = (
+    *(f"ultralytics.nn.{name}" for name in ("autobackend", "backends", "distill_model", "text_model")),
+    *(f"ultralytics.nn.tasks.{name}" for name in ("ClassificationModel", "WorldModel", "YOLOEModel")),
+    *("ultralytics.engine", "ultralytics.utils", "ultralytics.data"),
+    *("torch.fx", "torch.jit", "torch.nn.parallel", "torchvision.models._api"),
 )
+LIBRARIES = ("mqa_deploy", "numpy", "torch", "ultralytics")
 ACTIVATIONS = ("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu")
 PURE_FUNCTIONS = {
     f"{function.__module__}.{function.__name__}": function
@@ -111,17 +115,50 @@ class Resolver:
             )
         return match
 
+    def may_be_called(self, definition: Any) -> bool:
+        """Whether a model may hold this class or function itself, and so call it with arguments of its choosing."""
+        if not isinstance(definition, type):
+            return True  # the only functions that resolve are pure ones and the user's own
+        if issubclass(definition, ultralytics.nn.tasks.BaseModel):
+            return False  # its constructor evaluates a YAML
+        return _within(definition.__module__, ("torch.nn.modules",)) or self._is_users_own(definition)
+
     def _named(self, path: str) -> list[Any]:
         found = (vars(module).get(path.rpartition(".")[2]) for module in self._modules)
-        return [one for one in dict.fromkeys(filter(callable, found)) if _is_users_own(one)]
+        definitions = dict.fromkeys(filter(callable, found))
+        return [one for one in definitions if self._is_users_own(one) or _is_third_party_layer(one)]
+
+    def _is_users_own(self, definition: Any) -> bool:
+        """Not something that their file merely imported from a library, such as `system` or `yaml.unsafe_load`."""
+        package = _package_of(definition)
+        if package in sys.stdlib_module_names or package in LIBRARIES:
+            return False
+        was_named = any(module.__name__.partition(".")[0] == package for module in self._modules)
+        return was_named or not _is_installed(package)
 
 
-def _is_users_own(definition: Any) -> bool:
-    """Not something that their file merely imported from a library, such as `system` or our own MobileMQA."""
-    module = getattr(definition, "__module__", None) or "builtins"
-    package = module.partition(".")[0]
-    is_library = package in sys.stdlib_module_names or package in ("torch", "numpy", "ultralytics")
-    return not is_library and not _within(module, (OURS,))
+def _package_of(definition: Any) -> str:
+    return (getattr(definition, "__module__", None) or "builtins").partition(".")[0]
+
+
+def _is_installed(package: str) -> bool:
+    module = sys.modules.get(package)
+    places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    return any({"site-packages", "dist-packages"} & set(Path(place).parts) for place in places)
+
+
+def _is_third_party_layer(definition: Any) -> bool:
+    return is_layer_class(definition) and _package_of(definition) not in LIBRARIES
+
+
+def is_layer_class(definition: Any) -> bool:
+    return (
+        isinstance(definition, type) and issubclass(definition, nn.Module) and not _does_more_than_compute(definition)
+    )
+
+
+def _does_more_than_compute(cls: type) -> bool:
+    return any(_within(f"{base.__module__}.{base.__name__}", NOT_LAYERS) for base in cls.__mro__)
 
 
 def _within(module: str, packages: Sequence[str]) -> bool:
@@ -143,7 +180,10 @@ def _find_installed(path: str) -> Any:
             found = vars(importlib.import_module(module_name)).get(name)
         except ImportError:
             return None
-    if not isinstance(found, type) or _within(found.__module__, NOT_LAYERS):
+        # A layer's module also holds whatever it imported from elsewhere.
+        if not _within(getattr(found, "__module__", None) or "", LAYER_PACKAGES):
+            return None
+    if not isinstance(found, type) or _does_more_than_compute(found):
         return None
     # A fork may import our class, but a pickle that names the fork's was not trained with ours.
     if _within(found.__module__, (OURS,)) and not _within(module_name, (OURS,)):

@@ -4,15 +4,19 @@ import os
 import pickle
 import sys
 import zipfile
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from ultralytics.nn.tasks import DetectionModel
 
 from mqa_deploy import DeployError
 from mqa_deploy.export import export
 from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.user_code import Resolver
 from tests.support.checkpoints import demo_model, save, untrained, with_user_block
 
 BLOCK = """
@@ -164,3 +168,73 @@ def test_a_checkpoint_that_the_code_does_not_fit_says_so(tmp_path):
 
 def test_a_stock_model_needs_no_code(tmp_path):
     assert load_checkpoint(untrained("yolo26n.yaml", tmp_path / "stock.pt", nc=2)).names == ("0", "1")
+
+
+def test_a_layer_that_compiles_its_attributes_is_not_rebuilt(tmp_path):
+    """Copying a torch.fx module, as training does, executes the source code that its graph gives."""
+    source = "class DualGraphModule(nn.Module):\n    pass\nBlock = DualGraphModule"
+    path, _, _ = with_user_block(tmp_path, source, "torchvision.models.feature_extraction")
+    with pytest.raises(DeployError, match=r"not installed.*DualGraphModule"):
+        load_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "ultralytics.nn.tasks.WorldModel",
+        "ultralytics.nn.tasks.YOLOESegModel",
+        "ultralytics.nn.distill_model.DistillationModel",
+        "torchvision.models.resnet.ResNet18_Weights",
+        "torchvision.models.feature_extraction._CodeOnlyModule",
+        "torchvision.models._api.Enum",
+        "mqa_deploy.models.heatmap.Network",
+    ],
+)
+def test_classes_that_download_or_only_pass_through_a_layers_module_do_not_resolve(path):
+    assert Resolver().resolve(path) is None
+
+
+@pytest.mark.parametrize("owner", ["layer", "child", "tensor"])
+def test_copying_and_saving_cannot_be_redirected(tmp_path, owner):
+    model = demo_model()
+    layer = model.model[0]
+    attributes = {"layer": vars(layer), "child": layer._modules, "tensor": vars(layer.conv.weight)}[owner]
+    attributes["__deepcopy__"] = torch.nn.Identity()
+    with pytest.raises(DeployError, match=r"__deepcopy__.*was not run"):
+        load_checkpoint(save(model, tmp_path / "bad.pt"))
+
+
+def test_what_code_merely_imports_cannot_be_called(tmp_path):
+    marker, model, code = tmp_path / "marker", demo_model(), tmp_path / "blocks.py"
+    code.write_text("from yaml import unsafe_load\n")
+    payload = f"!!python/object/apply:io.FileIO [{marker}, w]"
+    model.float = partial(yaml.unsafe_load, payload)
+    with pytest.raises(DeployError):
+        load_checkpoint(save(model, tmp_path / "bad.pt"), [code])
+    assert not marker.exists()
+
+
+def test_a_users_model_class_is_not_constructed_by_a_checkpoint(tmp_path):
+    marker = tmp_path / "marker"
+
+    def plant(model, own):
+        config = {**model.yaml, "activation": f"open({str(marker)!r}, 'w')"}
+        model.model[0].forward = partial(own.Mine, config)
+
+    source = f"{BLOCK}\nfrom ultralytics.nn.tasks import DetectionModel\nclass Mine(DetectionModel):\n    pass\n"
+    path, code, _ = with_user_block(tmp_path, source, edit=plant)
+    with pytest.raises(DeployError):
+        load_checkpoint(path, [code])
+    assert not marker.exists()
+
+
+def test_settings_are_plain_data_and_a_yaml_is_never_a_path(tmp_path):
+    model = demo_model()
+    settings = {"imgsz": np.int64(96), "data": Path("a/b.yaml"), "odd": torch.nn.ReLU(), "nested": [torch.nn.ReLU]}
+    loaded = load_checkpoint(save(model, tmp_path / "a.pt", train_args=settings))
+    assert loaded.train_args == {"imgsz": 96, "data": "a/b.yaml", "odd": None, "nested": [None]}
+    with pytest.raises(DeployError, match="imgsz='large'"):
+        load_checkpoint(save(model, tmp_path / "b.pt", train_args={"imgsz": "large"}))
+    model.yaml = "other.yaml"
+    with pytest.raises(DeployError, match="expected an Ultralytics"):
+        load_checkpoint(save(model, tmp_path / "c.pt"))
