@@ -21,6 +21,7 @@ from mqa_deploy.measure.dataset import load_dataset
 from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.timing import medians
 from mqa_deploy.models.graft import Grafted, Plan, graft
+from mqa_deploy.models.guards import SETTINGS_TO_REPEAT
 from mqa_deploy.models.train import RECIPE, resume, train, usual_frozen_epochs
 from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime import Detector
@@ -163,7 +164,7 @@ def _train(study: Study, start: Path, has_blocks: bool, seed: int, folder: Path)
     last = folder / "train" / "weights" / "last.pt"
     if last.exists():
         if load_checkpoint(last).is_resumable:
-            resume(last)
+            resume(last, **{key: value for key, value in study.settings.items() if key in SETTINGS_TO_REPEAT})
         return last
     settings = {"val": False, "plots": False, **study.settings, "seed": seed}
     epochs = settings.get("epochs", RECIPE["epochs"])

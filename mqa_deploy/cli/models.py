@@ -53,6 +53,9 @@ def train(
     model: Annotated[Path, Argument(help="A checkpoint, or a model YAML such as yolo26n-mqa-p4p5.yaml.")],
     settings: Settings = None,
     data: Annotated[Path | None, Option(help="A data YAML.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The run's folder. Default: a new one in ./runs/detect.")
+    ] = None,
     epochs: Epochs = None,
     freeze_epochs: FreezeEpochs = None,
     block_lr: Annotated[float, Option(help="Multiplies the blocks' learning rate.")] = 1.0,
@@ -62,10 +65,10 @@ def train(
     """Train with the attention recipe: the new blocks first, then everything."""
     from mqa_deploy.models import train as recipe
 
-    options = _settings(settings, epochs)
+    options = {"output": output} | _settings(settings, epochs)
     data = data or options.pop("data", None)
     if resume or options.pop("resume", False):
-        best = recipe.resume(model, **options)
+        best = recipe.resume(model, data=data, **options)
     elif data is None:
         raise DeployError("Got no data set. Add --data DATA.yaml.")
     else:

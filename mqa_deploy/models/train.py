@@ -6,15 +6,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch
-from ultralytics.nn.tasks import torch_safe_load
-
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.export.checkpoint import load_checkpoint
 from mqa_deploy.files import PathLike, existing_file
-from mqa_deploy.models import MobileMQA, WindowAttention
 from mqa_deploy.models.graft import MAX_WINDOW
-from mqa_deploy.models.trainer import SCHEDULE_KEY, AttentionTrainer, Schedule, block_layers, no_downloads
+from mqa_deploy.models.run_folder import new_run_folder, resumed_run_folder
+from mqa_deploy.models.trainer import SCHEDULE_KEY, AttentionTrainer, Schedule, block_layers
 
 RECIPE: dict[str, Any] = {
     "epochs": 300,
@@ -37,6 +34,7 @@ def train(
     model: PathLike,
     data: PathLike,
     *,
+    output: PathLike | None = None,
     frozen_epochs: int | None = None,
     block_lr: float = 1.0,
     windows: Sequence[tuple[int, int | None]] = (),
@@ -44,6 +42,7 @@ def train(
 ) -> Path:
     """Train a checkpoint or a model YAML, and return best.pt. `settings` are Ultralytics' own.
 
+    `output` is the run's folder; by default a new one in ./runs/detect.
     `windows` holds (size, epochs) steps; the last step's epochs are None, as it lasts to the end.
     """
     is_yaml = Path(model).suffix.lower() in (".yaml", ".yml")
@@ -55,11 +54,11 @@ def train(
         raise DeployError("Expected a window schedule such as 14:50,8, whose last window starts before the last epoch.")
     if not block_lr > 0 or (frozen_epochs or 0) < 0:
         raise DeployError(f"Got --block-lr {block_lr} and --freeze-epochs {frozen_epochs}; neither can be negative.")
-    trainer = _trainer({**overrides, "model": str(model), "data": str(Path(data).expanduser().absolute())})
+    trainer = _trainer({**overrides, **new_run_folder(output, settings), "model": str(model), "data": _full_path(data)})
     base = checkpoint.model if checkpoint else None
     try:
         trainer.model = trainer.get_model(base.yaml if base else str(model), base)
-    except (ValueError, KeyError, FileNotFoundError) as error:
+    except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         raise DeployError(f"Could not build {model} ({type(error).__name__}: {brief(error)}).") from error
     new_layers = block_layers(trainer.model)
     if frozen_epochs is None:
@@ -77,24 +76,28 @@ def usual_frozen_epochs(epochs: int) -> int:
     return min(FROZEN_EPOCHS, -(-epochs // 2))
 
 
-def resume(last: PathLike, **settings: Any) -> Path:
-    """Carry on an interrupted run from its last.pt, with the schedule that it was started with."""
+def resume(last: PathLike, *, output: PathLike | None = None, **settings: Any) -> Path:
+    """Carry on an interrupted run from its last.pt, with the schedule that it was started with.
+
+    The run stays in the folder that holds its weights now, unless `output` names another.
+    """
     path = existing_file(last, "the last.pt of an interrupted run")
     if not load_checkpoint(path).is_resumable:
         raise DeployError(f"{path} is from a finished run. To train it further, leave out --resume.")
-    try:
-        # Ultralytics will unpickle it freely, so first see that it holds nothing but a model and numbers.
-        with torch.serialization.safe_globals([MobileMQA, WindowAttention]):
-            torch_safe_load(path, safe_only=True)
-    except TypeError as error:
-        raise DeployError(f"{path} holds more than a model and its training state, so it is not resumed.") from error
-    return _run(_trainer({**settings, "model": str(path), "resume": str(path)}))
+    if settings.get("data"):
+        settings["data"] = _full_path(settings["data"])
+    folder = resumed_run_folder(path, output, settings)
+    return _run(_trainer({**settings, **folder, "model": str(path), "resume": str(path)}))
+
+
+def _full_path(data: PathLike) -> str:
+    """A run may be resumed from another working folder."""
+    return str(Path(data).expanduser().absolute())
 
 
 def _trainer(overrides: dict[str, Any]) -> AttentionTrainer:
     try:
-        with no_downloads():
-            return AttentionTrainer(overrides=overrides)
+        return AttentionTrainer(overrides=overrides)
     except (SyntaxError, ValueError, TypeError) as error:  # how Ultralytics refuses a setting
         raise DeployError(
             f"Ultralytics refused a setting: {brief(error).partition(' Arguments received')[0]}"

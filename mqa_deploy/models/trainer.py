@@ -1,25 +1,22 @@
 """Ultralytics' trainer, with the two stages, the blocks' own learning rate and the window schedule."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from torch import nn
-from ultralytics.data.dataset import YOLODataset
 from ultralytics.models.yolo.detect import DetectionTrainer
-from ultralytics.utils import LOGGER, RANK, downloads
-from ultralytics.utils.ops import xyxy2xywh
+from ultralytics.utils import LOGGER, RANK
 from ultralytics.utils.torch_utils import EarlyStopping, strip_optimizer, unwrap_model
 
 from mqa_deploy.errors import DeployError
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.models.architecture import Block, rows_of, set_row_window
+from mqa_deploy.models.guards import no_downloads, no_unpickling, reset_saved_settings
 from mqa_deploy.models.parser import register
-from mqa_deploy.runtime.images import picture_size
+from mqa_deploy.models.training_data import LabelledPictures
+from mqa_deploy.models.yaml_check import safe_to_build
 
 # The schedule is kept in the model's YAML, which reaches checkpoints, resumed runs and multi-GPU workers.
 SCHEDULE_KEY = "mqa_schedule"
@@ -39,25 +36,6 @@ def block_layers(model: Any) -> list[int]:
     return [layer.i for layer in model.model if any(isinstance(module, Block) for module in layer.modules())]
 
 
-class LabelledPictures(YOLODataset):
-    """Read by our one data-set reader, which writes nothing into the data set."""
-
-    def get_img_files(self, img_path: Any) -> list[str]:
-        files = [str(image) for image in img_path.images]
-        return files[: max(round(len(files) * self.fraction), 1)] if isinstance(self.fraction, float) else files
-
-    def get_labels(self) -> list[dict[str, Any]]:
-        pictures: Any = self.img_path
-        labels: list[dict[str, Any]] = []
-        for file in self.im_files:
-            size = picture_size(Path(file))
-            truth = pictures.truth(Path(file), size, self.data["nc"])
-            boxes = xyxy2xywh(truth.xyxy / (size[::-1] * 2)).astype("float32")
-            row = {"im_file": file, "shape": size, "cls": truth.class_id[:, None].astype("float32"), "bboxes": boxes}
-            labels.append({**row, "segments": [], "keypoints": None, "normalized": True, "bbox_format": "xywh"})
-        return labels
-
-
 class AttentionTrainer(DetectionTrainer):
     model: Any
     ema: Any
@@ -65,7 +43,8 @@ class AttentionTrainer(DetectionTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         register()
-        super().__init__(*args, **kwargs)
+        with no_downloads(), no_unpickling():
+            super().__init__(*args, **kwargs)
 
     @property
     def schedule(self) -> Schedule:
@@ -73,8 +52,16 @@ class AttentionTrainer(DetectionTrainer):
         return Schedule(**model.yaml.get(SCHEDULE_KEY, {}))
 
     def train(self) -> None:
-        with no_downloads():
+        with no_downloads(), no_unpickling():
             super().train()
+
+    def check_resume(self, overrides: dict[str, Any]) -> None:
+        """Ultralytics replaces the settings with the checkpoint's here, before it acts on any of them."""
+        super().check_resume(overrides)
+        if self.resume:
+            reset_saved_settings(self.args, overrides)
+        if getattr(self.args, "distill_model", None):
+            raise DeployError("Got distill_model, which the two stages do not support. Distil with Ultralytics itself.")
 
     def get_dataset(self) -> dict[str, Any]:
         """Unlike Ultralytics' own, it runs no `download:` script and fetches no font."""
@@ -84,7 +71,13 @@ class AttentionTrainer(DetectionTrainer):
         names = ("item",) if self.args.single_cls and splits["train"].names else splits["train"].names
         if names is None or not splits["train"].is_labelled:
             raise DeployError(f"{self.args.data} gives no class names or no labels; expected a data YAML with both.")
-        return {**splits, "names": dict(enumerate(names)), "nc": len(splits["train"].names or ()), "channels": 3}
+        if splits[self.args.split].names not in (None, splits["train"].names):
+            raise DeployError(f"The splits of {self.args.data} have different class lists; expected the same in each.")
+        for split in splits.values():
+            if split.is_labelled or self.args.val:  # best.pt cannot be chosen without labels
+                split.check_labels()
+        classes = {"names": dict(enumerate(names)), "nc": len(splits["train"].names or ())}
+        return {**splits, **classes, "channels": 3, "cache_folder": self.save_dir / "cache"}
 
     def build_dataset(self, img_path: Any, mode: str = "train", batch: int | None = None) -> Any:
         with patch("ultralytics.data.build.YOLODataset", LabelledPictures):
@@ -92,9 +85,12 @@ class AttentionTrainer(DetectionTrainer):
 
     def get_model(self, cfg: Any = None, weights: Any = None, verbose: bool = True) -> Any:
         """The very model that was loaded, unless the classes changed and its head must be made anew."""
-        if weights is not None and list(weights.names.values()) == list(self.data["names"].values()):
+        if weights is None:
+            return super().get_model(cfg, None, verbose)
+        if list(weights.names.values()) == list(self.data["names"].values()):
             return copy.deepcopy(weights).requires_grad_(True)
-        return super().get_model(cfg, weights, verbose)
+        with no_downloads(), no_unpickling():  # a fork's layer may take the name of a file
+            return super().get_model(safe_to_build(cfg), weights, verbose)
 
     def build_optimizer(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().build_optimizer(model, *args, **kwargs)
@@ -155,13 +151,3 @@ class AttentionTrainer(DetectionTrainer):
                 self.ema._pairs = None
         # best.pt must have the final window, so earlier scores no longer count.
         self.best_fitness, self.stopper = None, EarlyStopping(self.args.patience)
-
-
-@contextmanager
-def no_downloads() -> Iterator[None]:
-    """Ultralytics would fetch a font for its plots and a model for its AMP check. It manages without both."""
-    with (
-        patch.object(downloads, "is_url", return_value=False),
-        patch.object(downloads, "safe_download", side_effect=ConnectionError("mqa-deploy downloads nothing")),
-    ):
-        yield

@@ -1,0 +1,67 @@
+"""Our data sets, in the form that Ultralytics' trainer reads."""
+
+import math
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ultralytics.data.dataset import YOLODataset
+from ultralytics.utils.ops import xyxy2xywh
+
+from mqa_deploy.files import sha256
+from mqa_deploy.measure.dataset import readable_images
+from mqa_deploy.runtime.images import picture_size
+
+# The rest of the free space is left for the checkpoints.
+MAX_SHARE_OF_DISK = 0.9
+
+
+class LabelledPictures(YOLODataset):
+    """Ultralytics' own would write label caches and repaired pictures into the data set."""
+
+    def get_img_files(self, img_path: Any) -> list[str]:
+        images = img_path.images
+        is_count = isinstance(self.fraction, int)
+        count = self.fraction if is_count else max(round(len(images) * self.fraction), 1)
+        return [str(image) for image in readable_images(images[: int(count)])]
+
+    def get_labels(self) -> list[dict[str, Any]]:
+        return [self._label_of(file) for file in self.im_files]
+
+    @property
+    def npy_files(self) -> list[Path]:
+        """Where decoded pictures are cached: in the run's folder."""
+        return self._npy_files
+
+    @npy_files.setter
+    def npy_files(self, beside_the_pictures: list[Path]) -> None:
+        """Ultralytics reads, rewrites or deletes these files even when no cache was asked for."""
+        folder = self.data["cache_folder"]
+        self._npy_files = [folder / f"{sha256(os.fsencode(file))}.npy" for file in self.im_files]
+
+    def check_cache_disk(self, *args: Any, **kwargs: Any) -> bool:
+        """Ultralytics' own check looks at the data set's disk, which may be read-only, and not at the run's."""
+        folder = self.data["cache_folder"]
+        folder.mkdir(exist_ok=True)
+        needed = sum(self.channels * math.prod(picture_size(Path(file))) for file in self.im_files)
+        if needed > shutil.disk_usage(folder).free * MAX_SHARE_OF_DISK:
+            warnings.warn(f"{folder} has no room for {needed >> 20} MiB of pictures, so none is cached.", stacklevel=2)
+            return False
+        return True
+
+    def _label_of(self, file: str) -> dict[str, Any]:
+        dataset: Any = self.img_path
+        size = picture_size(Path(file))
+        truth = dataset.truth(Path(file), size, self.data["nc"])
+        return {
+            "im_file": file,
+            "shape": size,
+            "cls": truth.class_id[:, None].astype("float32"),
+            "bboxes": xyxy2xywh(truth.xyxy / (size[::-1] * 2)).astype("float32"),
+            "segments": [],
+            "keypoints": None,
+            "normalized": True,
+            "bbox_format": "xywh",
+        }
