@@ -9,6 +9,7 @@ import pytest
 
 from mqa_deploy import DeployError
 from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.measure.dataset.classes import match_classes
 
 NAMES = ("ant", "bee", "fly")
 SIZE = (40, 80)
@@ -96,6 +97,21 @@ def test_classes_are_matched_by_the_names_that_lie_around_a_folder(make, file, t
     make("set/valid/images/a.png", "set/valid/labels/a.txt")
     make(file, text=text)
     assert objects("set/valid/images") == {"a.png": ["fly"]}
+
+
+@pytest.mark.parametrize(
+    ("data", "model", "expected"),
+    [
+        (("cafe\u0301\u00a0cup", "TV"), ("tv", "caf\u00e9 cup"), (1, 0)),
+        (("a", "A"), ("A", "a"), (1, 0)),
+        (("1", "10", "2"), ("1", "2", "10"), (0, 2, 1)),
+        (("crane", "hen", "crane"), ("crane", "hen", "crane"), (0, 1, 2)),
+        (("ant", "bee"), ("0", "1"), (0, 1)),
+        (("Ameise", "Biene"), ("ant", "bee"), (0, 1)),
+    ],
+)
+def test_how_class_names_are_matched(data, model, expected):
+    assert match_classes(data, model) == expected
 
 
 def test_a_yaml_about_something_else_names_no_classes(make):

@@ -1,5 +1,6 @@
 """A data set's class names, and how they correspond to a model's."""
 
+import unicodedata
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,20 +12,31 @@ CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
 
 
 def plain_name(name: str) -> str:
-    return name.strip().casefold()
+    """Without the differences of case, spacing and Unicode form that editors and operating systems introduce."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def index_of(name: str, names: tuple[str, ...]) -> int | None:
+    """The one class of that name, if there is one. The exact spelling comes first, for classes such as "A" and "a"."""
+    for spelling in (str, plain_name):
+        matches = [index for index, other in enumerate(names) if spelling(other) == spelling(name)]
+        if len(matches) == 1:
+            return matches[0]
+    return None
 
 
 @lru_cache(maxsize=16)
 def match_classes(data_names: tuple[str, ...], model_names: tuple[str, ...]) -> tuple[int, ...]:
     """The model's index for each of the data set's classes: by name, or else by position if no name objects."""
+    by_name = [index_of(name, model_names) for name in data_names]
+    if None not in by_name:
+        return tuple(index for index in by_name if index is not None)
     ours, theirs = list(map(plain_name, model_names)), list(map(plain_name, data_names))
-    if ours != theirs and all(ours.count(name) == 1 for name in theirs):
-        return tuple(map(ours.index, theirs))
     moved = [name for index, name in enumerate(theirs) if name in ours and ours[index : index + 1] != [name]]
     is_unnamed = all(name.isdecimal() for name in ours)
     if len(ours) == len(theirs) and (not moved or is_unnamed):
         return tuple(range(len(ours)))
-    unmatched = [name for name in theirs if ours.count(name) != 1]
+    unmatched = [name for name, index in zip(data_names, by_name, strict=True) if index is None]
     raise DeployError(
         f"The data set has {len(theirs)} classes and the model {len(ours)}, and no single class of the model is called "
         f"{' or '.join(map(repr, unmatched[:5]))}. Use the model's names, or a folder of pictures without labels."

@@ -10,7 +10,7 @@ import numpy as np
 
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.files import existing_file
-from mqa_deploy.measure.dataset.classes import plain_name
+from mqa_deploy.measure.dataset.classes import index_of
 from mqa_deploy.measure.dataset.truth import Truth
 from mqa_deploy.runtime.images import picture_size
 from mqa_deploy.runtime.sources import find_files
@@ -86,16 +86,17 @@ def _refuse_repeated_ids(ids: list[str], what: str, path: Path) -> None:
 
 def _classes_of_categories(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> dict[str, int]:
     """By name; or, for a model whose classes have other names, in the order of the ids."""
-    pairs = {(str(one["id"]), plain_name(str(one["name"]))) for one in coco["categories"]}
+    pairs = {(str(one["id"]), str(one["name"])) for one in coco["categories"]}
     _refuse_repeated_ids([id_ for id_, _ in pairs], "categories", path)
-    categories, index = dict(pairs), {plain_name(name): position for position, name in enumerate(names)}
+    categories = dict(pairs)
+    by_name = {id_: index for id_, name in pairs if (index := index_of(name, names)) is not None}
     used = {str(note["category_id"]) for note in coco["annotations"]}
-    if all(categories[id_] in index for id_ in used):
-        return {id_: index[categories[id_]] for id_ in used}
-    if len(categories) == len(names) and not any(name in index for name in categories.values()):
+    unknown = sorted(categories[id_] for id_ in used if id_ not in by_name)
+    if not unknown:
+        return by_name
+    if len(categories) == len(names) and not by_name:
         in_order = sorted(categories, key=lambda id_: (len(id_), id_))  # so that 9 comes before 10
         return {id_: position for position, id_ in enumerate(in_order)}
-    unknown = sorted(categories[id_] for id_ in used if categories[id_] not in index)
     raise DeployError(f"{path} has classes that the model lacks: {', '.join(unknown[:5])}. Use the model's names.")
 
 
