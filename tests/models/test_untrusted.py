@@ -10,8 +10,12 @@ from ultralytics.nn.tasks import DetectionModel
 
 from mqa_deploy import DeployError
 from mqa_deploy.demo.shapes import write_dataset
+from mqa_deploy.export import export
 from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.inspection import inspect
+from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.guards import no_unpickling
+from mqa_deploy.models.heatmap import heatmap
 from mqa_deploy.models.train import resume, train
 from mqa_deploy.models.yaml_check import safe_to_build
 from tests.support.checkpoints import demo_model, save
@@ -69,7 +73,17 @@ def test_a_new_head_is_not_built_from_a_yaml_that_runs_code(data, tmp_path, mark
         train(save(model, tmp_path / "bad.pt"), data, epochs=1, **TINY)
 
 
-def test_nor_is_it_on_resuming(last, marker):
+def test_nothing_else_builds_the_yaml_at_all(data, pictures, tmp_path, marker):
+    model = demo_model()
+    plant(model.yaml, "activation", marker)
+    path = save(model, tmp_path / "bad.pt", train_args={"imgsz": 64}, extra=Touch(marker))
+    export(path, imgsz=(64, 64), layout="ultralytics")
+    inspect(path)
+    heatmap([path], pictures[0], tmp_path / "heat.jpg")
+    train(graft(path, None, Plan(("p3",)))[0], data, epochs=1, **TINY)
+
+
+def test_resuming_does_not_build_a_yaml_that_runs_code(last, marker):
     def change(saved):
         saved["ema"].names = {0: "cat", 1: "dog", 2: "bird"}
         plant(saved["ema"].yaml, "activation", marker)
