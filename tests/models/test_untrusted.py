@@ -145,9 +145,11 @@ def test_settings_that_load_code_are_not_taken_from_a_checkpoint(last, marker, k
     assert resume(last, **{key: None if key != "compile" else False}).exists()
 
 
-def test_a_checkpoint_does_not_choose_where_to_write(last, marker):
+def test_a_checkpoint_does_not_choose_where_to_write(last, marker, tmp_path):
     edit(last, lambda saved: saved["train_args"].update(save_dir=str(marker), project=str(marker), name=str(marker)))
+    alone = shutil.copy(last, tmp_path)
     assert resume(last).parent == last.parent
+    assert resume(alone).parent == tmp_path / "runs/detect/train/weights"
 
 
 def test_the_model_for_ultralytics_amp_check_is_not_unpickled_and_still_predicts(tmp_path, marker, pictures):
