@@ -1,6 +1,5 @@
 """Comparing checkpoints, ONNX files and engines detection by detection."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +10,10 @@ from mqa_deploy.errors import DeployError
 from mqa_deploy.files import PathLike, check_output
 from mqa_deploy.loading import as_backend
 from mqa_deploy.measure.accuracy import detect_all
-from mqa_deploy.measure.agreement import MAX_DRIFT, TOLERANCES, Agreement, agree
-from mqa_deploy.measure.dataset import Dataset, load_dataset
+from mqa_deploy.measure.agreement import Agreement
+from mqa_deploy.measure.dataset import Dataset, load_dataset, readable_images
 from mqa_deploy.measure.tensors import first_divergence, layer_of, rms_error
+from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of
@@ -60,6 +60,7 @@ def verify(
     detectors = [Detector(backend, conf) for backend in backends]
     try:
         dataset = load_dataset(data, names=detectors[0].names)
+        dataset = replace(dataset, images=readable_images(dataset.images))
         # Lower than `conf`, so that a score which only just crosses it still finds its partner.
         found = [detect_all(one, dataset, progress, conf=conf / 3, max_det=1000) for one in detectors]
         if not any((one.confidence > conf).any() for one in found[0]):
@@ -71,12 +72,12 @@ def verify(
             comparison = _compare(path, detectors[0], detector, found[0], found[index], conf)
             if comparison.failures:
                 progress(f"Looking for where {path.name} diverges")
-                worst = _worst(comparison.agreement)
+                worst = _worst(comparison.agreement) or _busiest(found[0], conf)
                 folder = Path(save) / f"{index}-{path.name}"
                 drawings = [
-                    _draw(dataset, i, found[0][i], found[index][i], comparison.agreement, folder) for i in worst
+                    _draw(dataset, i, found[0][i], found[index][i], comparison.agreement, conf, folder) for i in worst
                 ]
-                layer = _first_layer(detectors[0], detector, dataset.images[(worst or [0])[0]], comparison.precision)
+                layer = _first_layer(detectors[0], detector, dataset.images[worst[0]], comparison.precision)
                 comparison = replace(comparison, first_layer=layer, drawings=drawings)
             comparisons.append(comparison)
         return comparisons
@@ -90,20 +91,9 @@ def _compare(
 ) -> Comparison:
     precisions = {reference.manifest.precision, other.manifest.precision}
     precision = "int8" if "int8" in precisions else "fp32" if precisions == {"fp32"} else "half"
-    tolerance = TOLERANCES[precision]
-    agreement = agree(expected, found, tolerance, conf)
-    # In reduced precision even a handful of detections may include one that NMS decides differently.
-    allowed = tolerance.unmatched * agreement.expected
-    allowed = allowed if precision == "fp32" else math.ceil(allowed)
-    missing, extra, drift = sum(map(len, agreement.missing)), sum(map(len, agreement.extra)), agreement.drift(conf)[0]
-    checks = {
-        "the class names differ": reference.names != other.names,
-        f"{missing} of {agreement.expected} detections are missing or changed (allowed: {int(allowed)})": missing
-        > allowed,
-        f"{extra} detections are extra (allowed: {int(allowed)})": extra > allowed,
-        f"scores drift by {drift:.3f} (allowed: {MAX_DRIFT})": drift > MAX_DRIFT,
-    }
-    failures = [text for text, failed in checks.items() if failed]
+    agreement, failures = compare_detections(expected, found, precision, conf)
+    if reference.names != other.names:
+        failures.insert(0, "the class names differ")
     ours, theirs = reference.manifest, other.manifest
     if failures and (ours.head, ours.canvases()) != (theirs.head, theirs.canvases()):
         failures.append("their heads or canvases differ, which alone changes the boxes")
@@ -115,13 +105,29 @@ def _worst(agreement: Agreement) -> list[int]:
     return [int(index) for index in np.argsort(counts)[::-1][:WORST_SHOWN] if counts[index]]
 
 
+def _busiest(expected: list[Detections], conf: float) -> list[int]:
+    """To show a fault that leaves every detection a partner, such as boxes that are all a little too large."""
+    return [int(np.argmax([np.count_nonzero(one.confidence > conf) for one in expected]))]
+
+
 def _draw(
-    dataset: Dataset, index: int, expected: Detections, found: Detections, agreement: Agreement, folder: Path
+    dataset: Dataset,
+    index: int,
+    expected: Detections,
+    found: Detections,
+    agreement: Agreement,
+    conf: float,
+    folder: Path,
 ) -> Path:
-    """Left, in green: what only the reference finds. Right, in red: what only the other finds."""
+    """Left, in green: what only the reference finds. Right, in red: what only the other finds.
+
+    If there is no such detection, all of them are drawn.
+    """
     source = dataset.images[index]
     image, path = load_image(source), folder / f"{source.name}.jpg"
     sides = ((expected.take(agreement.missing[index]), GREEN), (found.take(agreement.extra[index]), RED))
+    if not any(len(side) for side, _ in sides):
+        sides = ((expected.take(expected.confidence > conf), GREEN), (found.take(found.confidence > conf), RED))
     check_output(path, source)
     write_picture(path, np.hstack([draw(image, *side) for side in sides]))
     return path

@@ -13,8 +13,8 @@ from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.doctor import toy_network
 from mqa_deploy.errors import DeployError
-from mqa_deploy.measure.agreement import TOLERANCES, agree
 from mqa_deploy.measure.bench import StageClock
+from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import TensorRTEngine, kind_of
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
@@ -132,16 +132,13 @@ def _one_by_one(backend: Backend) -> list[Detections]:
 
 
 def _require_agreement(expected: Sequence[Detections], found: Sequence[Detections], backend: Backend) -> str:
-    precision = backend.manifest.precision
-    tolerance = TOLERANCES.get(precision, TOLERANCES["half"])
-    agreement = agree(expected, found, tolerance)
-    finding = f"{agreement.recall:.0%} of {agreement.expected} boxes"
-    if not agreement.expected or max(1 - agreement.recall, agreement.extra_share) > tolerance.unmatched:
-        raise DeployError(
-            f"It finds {finding}, and {agreement.extra_share:.0%} more that should not be there "
-            f"(limit for {precision}: {tolerance.unmatched:.1%} missing or extra)."
-        )
-    return finding
+    precision = backend.manifest.precision if backend.manifest.precision in ("fp32", "int8") else "half"
+    agreement, failures = compare_detections(expected, found, precision)
+    if not agreement.expected:
+        raise DeployError("Nothing was detected, so there was nothing to compare.")
+    if failures:
+        raise DeployError(f"{'; '.join(failures)}.")
+    return f"{agreement.recall:.0%} of {agreement.expected} boxes"
 
 
 def _require_identical(expected: Sequence[Detections], found: Sequence[Detections]) -> None:

@@ -1,5 +1,8 @@
 import numpy as np
 
+from mqa_deploy import Detector
+from mqa_deploy.measure.verdict import compare_detections
+
 
 def assert_like_ultralytics(found, result, pixels=0.05, score=1e-4, ties=False):
     """`ties` is for untrained models, whose equal scores may be picked in any order."""
@@ -15,3 +18,13 @@ def assert_like_ultralytics(found, result, pixels=0.05, score=1e-4, ties=False):
 def assert_identical(first, second):
     for name in ("xyxy", "confidence", "class_id"):
         np.testing.assert_array_equal(getattr(first, name), getattr(second, name))
+
+
+def assert_sound_on_random_subsets(reference, engine, paths, tolerance):
+    """`verify`'s verdict on 50 subsets of 5 to 100 images, small ones being as likely as large."""
+    expected, found = (Detector(model, conf=0.25 / 3, max_det=1000)(paths) for model in (reference, engine))
+    rng = np.random.default_rng(0)
+    for size in np.geomspace(5, 100, 50).round().astype(int):
+        chosen = rng.choice(len(paths), size, replace=False)
+        _, failures = compare_detections([expected[i] for i in chosen], [found[i] for i in chosen], tolerance)
+        assert not failures, (size, failures)
