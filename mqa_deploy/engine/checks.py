@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mqa_deploy.engine.int8.search import Quantised
+from mqa_deploy.engine.bias import BiasCheck
+from mqa_deploy.engine.int8.search import HELD_OUT, Quantised
 from mqa_deploy.errors import DeployError
 from mqa_deploy.measure.probes import extreme_images, probe_images
 from mqa_deploy.measure.tensors import GraphRun, Tensors, rms_error
@@ -57,19 +58,32 @@ def compare(
     what: str,
     advice: str | None = None,
 ) -> float:
-    expected, worst = outputs_of(reference), 0.0
-    for feed in probe_feeds(manifest):
-        images = feed[INPUT]
-        worst = max(worst, *map(rms_error, infer(images), expected(images)))
+    """The largest root-mean-square error. Raises if it, or the bias of any one output, is past its limit."""
+    if advice is None:
+        advice = "Please report the model." if precision == "fp32" else "Build with --fp32 instead."
+    worst, finding = mismatch(infer, reference, manifest, precision)
+    if finding:
+        raise DeployError(f"{what} does not match the ONNX: {finding}. No engine was written. {advice}".strip())
+    return worst
+
+
+def mismatch(
+    infer: Callable[[np.ndarray], Outputs], reference: onnx.ModelProto, manifest: Manifest, precision: str
+) -> tuple[float, str | None]:
+    """The largest root-mean-square error on the probe images, and what is wrong, if anything is."""
+    run_reference, biases, worst = outputs_of(reference), BiasCheck(manifest), 0.0
+    for images in (feed[INPUT] for feed in probe_feeds(manifest)):
+        found, expected = infer(images), run_reference(images)
+        worst = max(worst, *map(rms_error, found, expected))
         if worst > ALLOWED_ERROR[precision]:
             finding = "are not finite" if np.isinf(worst) else f"are off by {worst:.1%} of their spread"
-            if advice is None:
-                advice = "Please report the model." if precision == "fp32" else "Build with --fp32 instead."
-            raise DeployError(
-                f"{what} does not match the ONNX: at {canvas_text(images.shape[1:3])} its outputs {finding} "
-                f"(allowed for {precision}: {ALLOWED_ERROR[precision]:.1%}). No engine was written. {advice}".strip()
-            )
-    return worst
+            limit = f"limit for {precision}: {ALLOWED_ERROR[precision]:.1%}"
+            return worst, f"at {canvas_text(images.shape[1:3])} its outputs {finding} ({limit})"
+        biases.add(found, expected, images.shape[1:3])
+    bias = biases.worst(precision)
+    if abs(bias.size) > bias.limit:
+        return worst, f"{bias.what} is off by {bias.size:+.3f} on average (limit for {precision}: {bias.limit:.3f})"
+    return worst, None
 
 
 def latencies(backends: dict[str, Backend]) -> dict[str, float]:
@@ -86,7 +100,8 @@ def latencies(backends: dict[str, Backend]) -> dict[str, float]:
 def int8_record(quantised: Quantised) -> dict[str, Any]:
     """What the manifest keeps of a quantisation."""
     return {
-        **asdict(quantised.verdict),
+        **asdict(quantised.verdicts[HELD_OUT]),
+        "other_images": {name: asdict(verdict) for name, verdict in quantised.verdicts.items() if name != HELD_OUT},
         "share": quantised.share,
         "calibration_pictures": quantised.calibration_pictures,
         "float_convs": quantised.float_convs,

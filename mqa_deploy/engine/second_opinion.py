@@ -4,11 +4,10 @@ import numpy as np
 import onnx
 from polygraphy.backend.trt import TrtRunner
 
-from mqa_deploy.engine.checks import ALLOWED_ERROR, outputs_of, probe_feeds
+from mqa_deploy.engine.checks import mismatch, probe_feeds
 from mqa_deploy.engine.polygraphy_setup import polygraphy_for, show_polygraphy_the_cuda_runtime
 from mqa_deploy.errors import DeployError
 from mqa_deploy.isolated import call_isolated
-from mqa_deploy.measure.tensors import rms_error
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends.base import Outputs
 from mqa_deploy.runtime.backends.tensorrt import load_plan
@@ -20,7 +19,7 @@ TIMEOUT_SECONDS = 600
 
 def second_opinion(engine: TensorRTEngine, reference: onnx.ModelProto) -> str:
     """Who is at fault, and what to do."""
-    precision, expected = engine.manifest.precision, outputs_of(reference)
+    precision = engine.manifest.precision
     batches = [feed[INPUT] for feed in probe_feeds(engine.manifest)]
     report = "report it with the output of: mqa-deploy doctor --test"
     try:
@@ -28,8 +27,8 @@ def second_opinion(engine: TensorRTEngine, reference: onnx.ModelProto) -> str:
         found = call_isolated(_run_with_polygraphy, engine, batches, timeout=TIMEOUT_SECONDS)
     except DeployError as error:
         return f"Polygraphy could not run the engine, so the cause is not known. Please {report}\n{error}"
-    errors = [max(map(rms_error, outputs, expected(images))) for outputs, images in zip(found, batches, strict=True)]
-    if max(errors) <= ALLOWED_ERROR[precision]:
+    outputs = {images.shape: result for images, result in zip(batches, found, strict=True)}
+    if mismatch(lambda images: outputs[images.shape], reference, engine.manifest, precision)[1] is None:
         return (
             "Run by Polygraphy, the same engine matches, so the fault is in mqa-deploy's CUDA layer. "
             f"Use the .onnx or --target cpu for now, and please {report}"
