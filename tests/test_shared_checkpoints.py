@@ -3,7 +3,10 @@
 import json
 import runpy
 import shutil
+from functools import partial
+from itertools import product
 
+import cv2
 import numpy as np
 import onnx
 import pytest
@@ -18,8 +21,11 @@ from mqa_deploy.export import export
 from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.agreement import Tolerance, agree
 from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.trainer import no_downloads
+from tests.support.compare import assert_sound_on_random_subsets
+from tests.support.defects import larger_boxes_at_one_level, lost_level, plant
 
 MQA, STOCK = "yolo26n-mqa.pt", "yolo26n.pt"
 
@@ -82,6 +88,7 @@ def test_fp16_and_the_cpu_engine_keep_the_map_and_the_engine_is_lean(rtx, export
     onnx.save(simulate_fp16(onnx.load(graph)), graph)
     base = mean_ap(model, val)
     assert abs(mean_ap(graph, val) - base) <= 0.2
+    assert_sound_on_random_subsets(model, graph, val.images[:120], "half")
     assert abs(mean_ap(build_engine(model, target="cpu").path, val) - base) <= 0.2
 
 
@@ -95,6 +102,25 @@ def test_int8_from_the_calibration_folder_alone(rtx, shared, exported, val, tmp_
     assert mean_ap(model, val) - mean_ap(runnable, val) <= allowed
     expected, found = (Detector(one, conf=0.1)(val.images) for one in (model, runnable))
     assert agree(expected, found, Tolerance(iou=0.5)).drift()[0] < 0.02
+    assert_sound_on_random_subsets(model, runnable, val.images[:200], "int8")
+
+
+def test_int8_calibrated_on_one_camera_holds_on_other_scenes(shared, exported, val, tmp_path):
+    video = cv2.VideoCapture(str(shared / "data/video/one-by-one-person-detection.mp4"))
+    for number in range(1, int(video.get(cv2.CAP_PROP_FRAME_COUNT))):
+        _, frame = video.read()
+        if number % 11 == 0:
+            cv2.imwrite(str(tmp_path / f"{number}.jpg"), frame)
+    engine = build_engine(exported(MQA), tmp_path / "m.cpu", target="cpu", precision="int8", data=tmp_path).path
+    assert mean_ap(exported(MQA), val) - mean_ap(engine, val) <= 1.0
+
+
+def test_a_defect_at_any_one_level_is_found(exported, val, monkeypatch):
+    detect = Detector(exported(MQA), conf=0.25 / 3, canvas=(640, 640))
+    expected = detect(images := val.images[:40])
+    for defect, stride in product((lost_level, larger_boxes_at_one_level), (8, 16, 32)):
+        plant(monkeypatch, "fp32", partial(defect, stride=stride))
+        assert compare_detections(expected, detect(images), "int8")[1], (defect.__name__, stride)
 
 
 def test_val_agrees_with_ultralytics_saved_predictions(shared, exported, ultralytics_model, tmp_path):

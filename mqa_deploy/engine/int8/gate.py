@@ -8,6 +8,7 @@ from mqa_deploy.errors import DeployError
 from mqa_deploy.measure.accuracy import VAL_OPTIONS, detect_all, score, truths_for
 from mqa_deploy.measure.agreement import MAX_DRIFT, Tolerance, agree, pairwise_iou
 from mqa_deploy.measure.dataset import Dataset, Truth
+from mqa_deploy.measure.symptoms import NOISE, find_symptoms
 from mqa_deploy.runtime import Detections, Detector
 
 WORKING_CONF = 0.25
@@ -34,6 +35,8 @@ class Verdict:
     """The mean absolute change of the scores above the working threshold."""
     recall: float
     """The share of FP32's detections at the working threshold that are still found."""
+    symptoms: list[str]
+    """Faults of one class, size or direction, which the means above would hide."""
 
     def failures(self, max_drop: float) -> list[str]:
         """A larger `max_drop` widens the limits on drift and recall in proportion."""
@@ -46,7 +49,11 @@ class Verdict:
         if self.labelled_drop is not None:
             is_real = self.labelled_drop - 2 * self.labelled_error > max_drop
             checks[f"{self.labelled_drop:.2f} mAP is lost on the labels"] = is_real
-        return [text for text, failed in checks.items() if failed]
+        return [text for text, failed in checks.items() if failed] + self.symptoms
+
+
+class TooFewObjects(DeployError):
+    pass
 
 
 class Gate:
@@ -57,7 +64,7 @@ class Gate:
         self._expected = detect_all(reference, held_out, **VAL_OPTIONS)
         confident = sum(int((one.confidence > WORKING_CONF).sum()) for one in self._expected)
         if confident < MIN_DETECTIONS:
-            raise DeployError(
+            raise TooFewObjects(
                 f"The FP32 model finds {confident} objects in the {len(held_out.images)} held-out pictures; at least "
                 f"{MIN_DETECTIONS} are needed to judge INT8 by. Give --data more pictures like those it will see: "
                 "blank or unrelated ones would also calibrate it wrongly."
@@ -67,14 +74,16 @@ class Gate:
         self._drawn = _draw_labels(self._expected, before_nms)
         self._drawn_map = self._score_on_drawn(self._expected)
 
-    def judge(self, candidate: Detector) -> Verdict:
+    def judge(self, candidate: Detector, max_drop: float = 1.0) -> Verdict:
         found = detect_all(candidate, self._held_out, **VAL_OPTIONS)
         agreement = agree(self._expected, found, Tolerance(iou=0.5), WORKING_CONF)
         # A partner must come near the threshold, so that halved confidences count as lost detections too.
         recall = float((agreement.score_changes.sum(axis=1) > 0.8 * WORKING_CONF).sum() / agreement.expected)
         drop, error = _labelled_drop(self._expected, found, self._truths) if self._truths else (None, 0.0)
         estimate = self._drawn_map - self._score_on_drawn(found)
-        return Verdict(len(found), estimate, drop, error, agreement.drift(WORKING_CONF)[0], recall)
+        noise = NOISE["int8"].times(max(max_drop, 1))
+        symptoms = find_symptoms(_likely(self._expected), _likely(found), noise, WORKING_CONF)
+        return Verdict(len(found), estimate, drop, error, agreement.drift(WORKING_CONF)[0], recall, symptoms)
 
     def _score_on_drawn(self, found: list[Detections]) -> float:
         return 100 * score([_pooled(one) for one in found] * (len(self._drawn) // len(found)), self._drawn).map
@@ -114,6 +123,10 @@ def _labelled_drop(
 
     folds = [drop(fold) for fold in range(JACKKNIFE_FOLDS)]
     return drop(None), float(np.std(folds) * (JACKKNIFE_FOLDS - 1) ** 0.5)
+
+
+def _likely(found: list[Detections]) -> list[Detections]:
+    return [one.take(one.confidence > WORKING_CONF / 3) for one in found]
 
 
 def _pooled(found: Detections) -> Detections:

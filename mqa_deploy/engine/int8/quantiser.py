@@ -1,13 +1,14 @@
 """A calibrated graph, from which Q/DQ graphs are made."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from mqa_deploy.engine.int8.equalise import equalise, set_weights, weights_of
+from mqa_deploy.engine.int8.headroom import with_headroom
 from mqa_deploy.engine.int8.placement import Grid, place_pairs
 from mqa_deploy.engine.int8.rounding import round_weights
 from mqa_deploy.engine.int8.statistics import gather
@@ -38,6 +39,7 @@ class Quantiser:
         sites = find_sites(editor, grouped_convs=not scheme.symmetric)
         self.sites = [site for site in sites if not (site.is_picture and scheme.symmetric)]
         statistics = gather(ir.to_proto(editor.model), editor, self.sites, pictures)
+        statistics = replace(statistics, ranges=with_headroom(statistics.ranges, editor.graph))
         gains = equalise(editor, self.sites, statistics)
         self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
         self._ranges: dict[Site, tuple[float, float]] = {}

@@ -1,28 +1,37 @@
 """Calibrate, quantise, judge, and give layers back to float until the gate holds."""
 
+import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 
-from mqa_deploy.engine.int8.gate import Gate, Verdict
+from mqa_deploy.engine.int8.augment import collage, variations
+from mqa_deploy.engine.int8.gate import Gate, TooFewObjects, Verdict
 from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
 from mqa_deploy.engine.int8.sensitivity import RELEVANT_LOGIT, choose_int8_sites, measure_sensitivity
+from mqa_deploy.engine.int8.structure import Site
 from mqa_deploy.errors import DeployError
-from mqa_deploy.measure.dataset import Dataset
+from mqa_deploy.measure.dataset import Dataset, readable_images
+from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.progress import Progress
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from mqa_deploy.runtime.images import load_image, picture_size
-from mqa_deploy.runtime.letterbox import letterboxed
+from mqa_deploy.runtime.letterbox import letterboxed, place
 from mqa_deploy.runtime.manifest import INPUT, LOGITS, Manifest
 
 MIN_PICTURES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
 SENSITIVITY_PICTURES = 16
+COLLAGES, GENERATED_IMAGES, VARIATIONS = 32, 16, 40
+HELD_OUT = "held-out images"
 # The share of the arithmetic to keep in INT8, attempt by attempt. Below half, INT8 gains too little to be worth it.
 SHARES = (0.91, 0.8, 0.65, 0.5)
 
@@ -30,7 +39,8 @@ SHARES = (0.91, 0.8, 0.65, 0.5)
 @dataclass(frozen=True)
 class Quantised:
     model: onnx.ModelProto
-    verdict: Verdict
+    verdicts: dict[str, Verdict]
+    """By the images that were judged on. HELD_OUT is always there."""
     share: float
     calibration_pictures: int
     float_convs: list[str]
@@ -38,13 +48,12 @@ class Quantised:
 
 def split_pictures(dataset: Dataset) -> tuple[list[Path], Dataset]:
     """A fixed random choice: three quarters to calibrate on, and the rest to judge by."""
-    if len(dataset.images) < MIN_PICTURES:
-        raise DeployError(f"--data has {len(dataset.images)} pictures; INT8 needs {MIN_PICTURES} or more, ideally 500.")
-    order = [dataset.images[index] for index in np.random.default_rng(0).permutation(len(dataset.images))]
+    # More than can be used are read, so that a damaged one costs nothing.
+    order = readable_images(_shuffled(dataset.images)[: 2 * (MAX_CALIBRATION + MAX_HELD_OUT)])
+    if len(order) < MIN_PICTURES:
+        raise DeployError(f"--data has {len(order)} pictures; INT8 needs {MIN_PICTURES} or more, ideally 500.")
     held_out = min(len(order) // 4, MAX_HELD_OUT)
-    # In order of shape, so that a candidate needs one compiled canvas at a time.
-    judged = sorted(order[:held_out], key=lambda path: np.divide(*picture_size(path)))
-    return order[held_out:][:MAX_CALIBRATION], Dataset(judged, dataset.names, dataset.coco)
+    return order[held_out:][:MAX_CALIBRATION], _to_judge_by(dataset, order[:held_out])
 
 
 def quantise_within(
@@ -55,39 +64,89 @@ def quantise_within(
     scheme: Scheme,
     open_candidate: Callable[[onnx.ModelProto], Backend],
     progress: Progress,
+    validation: Dataset | None = None,
 ) -> Quantised:
-    """`open_candidate` runs a Q/DQ graph as nearly as can be to how the engine will."""
+    """`open_candidate` runs a Q/DQ graph as nearly as can be to how the engine will.
+
+    `validation` is only judged by, never calibrated on.
+    """
     dataset.check_classes(manifest.names)
     calibration, held_out = split_pictures(dataset)
-    progress("Running FP32 on the held-out pictures")
-    with Detector(OnnxRuntimeBackend(model.SerializeToString(), Placing())) as reference:
-        gate = Gate(reference, held_out)
-
-    def pictures(paths: list[Path], doing: str) -> Iterator[np.ndarray]:
-        for index, path in enumerate(paths, 1):
-            progress(f"{doing} picture {index} of {len(paths)}")
-            yield letterboxed(load_image(path, manifest.channels), manifest)
-
-    quantiser = Quantiser(model, scheme, pictures(calibration, "Calibrating on"))
-    busiest = _busiest(model, list(pictures(calibration[: 3 * SENSITIVITY_PICTURES], "Looking at")))
-    sensitivity = measure_sensitivity(quantiser, busiest, progress)
-    failures = ["too few of its layers can be quantised"]
-    for attempt, least in enumerate(SHARES):
-        sites = choose_int8_sites(sensitivity, least, thorough=attempt > 0)
-        share = sum(site.share for site in sites)
-        if share < SHARES[-1]:
-            break
-        progress(f"Judging the model with {share:.0%} of its arithmetic in INT8")
-        quantised = quantiser.quantise(sites)
-        with Detector(open_candidate(quantised)) as candidate:
-            verdict = gate.judge(candidate)
-        if not (failures := verdict.failures(max_drop)):
-            in_float = [name for site in quantiser.sites if site not in sites for name in site.convs]
-            return Quantised(quantised, verdict, share, len(calibration), in_float)
+    with tempfile.TemporaryDirectory() as folder:
+        progress("Running FP32 on the images to judge by")
+        others = {"variations of them": _write_variations(held_out, manifest, Path(folder))}
+        if validation and (unseen := sorted(set(validation.images) - set(dataset.images))):
+            others["val images"] = _to_judge_by(validation, readable_images(_shuffled(unseen)[:MAX_HELD_OUT]))
+        gates = _open_gates(model, held_out, others)
+        quantiser, sensitivity = _calibrate(model, manifest, calibration, scheme, progress)
+        failures = ["too few of its layers can be quantised"]
+        for attempt, least in enumerate(SHARES):
+            sites = choose_int8_sites(sensitivity, least, thorough=attempt > 0)
+            share = sum(site.share for site in sites)
+            if share < SHARES[-1]:
+                break
+            progress(f"Judging the model with {share:.0%} of its arithmetic in INT8")
+            quantised = quantiser.quantise(sites)
+            with Detector(open_candidate(quantised)) as candidate:
+                verdicts = {name: gate.judge(candidate, max_drop) for name, gate in gates.items()}
+            failures = [f"on the {name}, {text}" for name, one in verdicts.items() for text in one.failures(max_drop)]
+            if not failures:
+                in_float = [name for site in quantiser.sites if site not in sites for name in site.convs]
+                return Quantised(quantised, verdicts, share, len(calibration), in_float)
     raise DeployError(
-        f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
-        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more typical pictures, or leave out --int8."
+        f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures[:6])} "
+        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more varied pictures, or leave out --int8."
     )
+
+
+def _shuffled(paths: list[Path]) -> list[Path]:
+    return [paths[index] for index in np.random.default_rng(0).permutation(len(paths))]
+
+
+def _to_judge_by(dataset: Dataset, paths: list[Path]) -> Dataset:
+    """In order of shape, so that a candidate needs one compiled canvas at a time."""
+    return replace(dataset, images=sorted(paths, key=lambda path: np.divide(*picture_size(path))))
+
+
+def _write_variations(held_out: Dataset, manifest: Manifest, folder: Path) -> Dataset:
+    size = place(picture_size(held_out.images[len(held_out.images) // 2]), manifest).resized
+    paths = [folder / f"{index}.bmp" for index in range(VARIATIONS)]
+    for path, image in zip(paths, variations(held_out.images, size, VARIATIONS), strict=True):
+        path.write_bytes(cv2.imencode(".bmp", image)[1].tobytes())
+    return Dataset(paths)
+
+
+def _open_gates(model: onnx.ModelProto, held_out: Dataset, others: dict[str, Dataset]) -> dict[str, Gate]:
+    with Detector(OnnxRuntimeBackend(model.SerializeToString(), Placing())) as reference:
+        gates = {HELD_OUT: Gate(reference, held_out)}
+        for name, images in others.items():
+            with suppress(TooFewObjects):  # the build's report lists the images that it was judged on
+                gates[name] = Gate(reference, images)
+    return gates
+
+
+def _calibrate(
+    model: onnx.ModelProto, manifest: Manifest, paths: list[Path], scheme: Scheme, progress: Progress
+) -> tuple[Quantiser, dict[Site, float]]:
+    """On the given images, on collages of them and on generated ones. Returns each site's sensitivity too."""
+    size = place((9, 16), manifest).canvas
+
+    def given() -> Iterator[np.ndarray]:
+        return (letterboxed(load_image(path, manifest.channels), manifest) for path in paths)
+
+    def collages() -> Iterator[np.ndarray]:
+        rng = np.random.default_rng(0)
+        return (collage(paths, size, manifest.channels, rng)[None] for _ in range(COLLAGES))
+
+    def everything() -> Iterator[np.ndarray]:
+        generated = (probe_images(manifest.input_shape(size), seed) for seed in range(GENERATED_IMAGES))
+        for number, image in enumerate(chain(given(), collages(), generated), 1):
+            progress(f"Calibrating on image {number} of {len(paths) + COLLAGES + GENERATED_IMAGES}")
+            yield image
+
+    quantiser = Quantiser(model, scheme, everything())
+    candidates = [*islice(given(), 3 * SENSITIVITY_PICTURES), *islice(collages(), SENSITIVITY_PICTURES)]
+    return quantiser, measure_sensitivity(quantiser, _busiest(model, candidates), progress)
 
 
 def _busiest(model: onnx.ModelProto, pictures: list[np.ndarray]) -> list[np.ndarray]:
