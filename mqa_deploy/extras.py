@@ -6,6 +6,7 @@ from types import ModuleType
 from mqa_deploy.errors import DeployError, brief
 
 EXTRA_FOR_MODULE = {
+    "av": "",  # part of every install
     "cuda": "cuda",
     "cv2": "opencv",
     "faster_coco_eval": "build",
@@ -26,7 +27,8 @@ EXTRA_FOR_MODULE = {
 
 
 def install_command(extra: str) -> str:
-    return f'pip install ".[{extra}]" (in your mqa-deploy checkout)'
+    target = f'".[{extra}]"' if extra else "."
+    return f"pip install {target} (in your mqa-deploy checkout)"
 
 
 def explain_import_error(error: ImportError) -> DeployError:

@@ -1,15 +1,20 @@
 """Frames from a camera, a network stream or a GStreamer pipeline, for as long as they are wanted."""
 
+import glob
 import logging
+import os
 import re
 import threading
 from collections import deque
 from collections.abc import Iterator
+from itertools import takewhile
 
 import cv2
 import numpy as np
 
 from mqa_deploy.errors import DeployError
+from mqa_deploy.runtime.urls import redact
+from mqa_deploy.runtime.video import finite_video_at
 
 log = logging.getLogger("mqa_deploy")
 
@@ -18,22 +23,21 @@ RETRY_SECONDS = (0.25, 0.5, 1, 2, 5)
 
 
 def is_live(source: object) -> bool:
+    """Whether `source` is spelt as a camera, a URL or a pipeline. A file or folder that exists is none of these."""
     text = str(source)
+    path = os.path.expanduser(text)  # noqa: PTH111 (pathlib raises on a pipeline too long to be a file name)
+    if os.path.isfile(path) or os.path.isdir(path):  # noqa: PTH112, PTH113
+        return False
+    if " ! " in text and glob.has_magic(text) and glob.glob(path):  # noqa: PTH207
+        return False
     return text.isdecimal() or text.startswith("/dev/video") or " ! " in text or bool(re.match(r"\w{2,}://", text))
-
-
-def redact(source: object) -> str:
-    """A source's name, without the passwords or tokens that a URL or a pipeline may hold."""
-    text = re.sub(r"://\S*@", "://***@", str(source))
-    text = re.sub(r"\?\S+", "?***", text)
-    return re.sub(r"""(?i)([\w-]*(?:pw|pass\w*|token|key|secret))=("[^"]*"|'[^']*'|[^\s&/]+)""", r"\1=***", text)
 
 
 class LiveSource:
     """Iterates over BGR frames until closed, reconnecting whenever the source drops.
 
     With `latest`, a slow reader gets the newest frame and misses those in between. Without it, frames queue up,
-    and once the queue is full the source is left to wait.
+    and once the queue is full the source is left to wait. The URL of a file is not live: it gives every frame once.
     """
 
     def __init__(self, source: int | str, latest: bool = True, reconnect: bool = True, timeout: float = 10) -> None:
@@ -42,6 +46,10 @@ class LiveSource:
         self._latest, self._reconnect, self._timeout = latest, reconnect, timeout
         self._frames: deque[np.ndarray] = deque(maxlen=1 if latest else None)
         self._changed, self._closed, self._ended = threading.Condition(), threading.Event(), False
+        self._file = finite_video_at(source, timeout)
+        if self._file:
+            self.fps, self._file_frames = self._file.fps, iter(self._file)
+            return
         capture = self._open()
         if capture is None:
             raise DeployError(f"Could not open {self.name}. Check that it is on, and the address, user and password.")
@@ -50,6 +58,11 @@ class LiveSource:
         self._reader.start()
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        if self._file:
+            return takewhile(lambda _: not self._closed.is_set(), self._file_frames)
+        return self._buffered_frames()
+
+    def _buffered_frames(self) -> Iterator[np.ndarray]:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._frames or self._ended or self._closed.is_set())
@@ -62,6 +75,9 @@ class LiveSource:
     def close(self) -> None:
         """Ends the iteration, from any thread."""
         self._closed.set()
+        if self._file:
+            self._file.close()
+            return
         with self._changed:
             self._changed.notify_all()
         self._reader.join(self._timeout + 1)
@@ -79,7 +95,7 @@ class LiveSource:
         source = self._source
         if isinstance(source, int) or source.startswith("/dev/"):
             capture = cv2.VideoCapture(source)
-        elif " ! " in source:
+        elif " ! " in source and not os.path.isfile(source):  # noqa: PTH113
             if not cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER):
                 raise DeployError(
                     "This OpenCV was built without GStreamer, as pip's builds are. Use JetPack's or your system's."

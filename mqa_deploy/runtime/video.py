@@ -1,52 +1,237 @@
-"""Frames from a video file."""
+"""Frames from a video file, on disk or at a URL."""
 
 import warnings
+from array import array
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 
 from mqa_deploy.errors import DeployError
+from mqa_deploy.extras import require
 from mqa_deploy.files import PathLike, existing_file
 from mqa_deploy.runtime.images import check_size
+from mqa_deploy.runtime.urls import downloaded, is_web_url, redact
+from mqa_deploy.runtime.video_damage import DamageWatch, states_its_length
+
+DEFAULT_FPS = 25.0
+TIMEOUT_SECONDS = 30.0
+# A reader that fails this often in a row is stuck, not passing over a damaged spot.
+MAX_FAILED_READS = 1000
 
 
 class VideoFile:
-    """Iterates over BGR frames. Each pass reads the file from its start."""
+    """Iterates over upright BGR frames, reading on past damage. Each pass reads the file from its start.
 
-    _shortfall = ""
+    `times[n]` is the time in seconds of the pass's frame n, once that frame has been read. `frame_count` is what the
+    file states or suggests, and 0 if it does neither.
+    """
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = existing_file(path, "a video file", max_bytes=1 << 50)
-        capture = self._open()
-        self.fps = capture.get(cv2.CAP_PROP_FPS) or 25.0
-        self.frame_count = max(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
-        height, width = int(capture.get(cv2.CAP_PROP_FRAME_HEIGHT)), int(capture.get(cv2.CAP_PROP_FRAME_WIDTH))
-        capture.release()
-        check_size(height, width, str(self.path))
+    def __init__(self, path: PathLike, timeout: float = TIMEOUT_SECONDS) -> None:
+        self.path = str(path) if is_web_url(path) else existing_file(path, "a video file", max_bytes=1 << 50)
+        self.name = str(self.path) if isinstance(self.path, Path) else redact(self.path)
+        self.times = array("d")
+        self._timeout, self._shortfall = timeout, ""
+        # The first pass uses this container, so that a URL is requested once.
+        self._unread = container = self._open(self.path)
+        stream = _video_stream(container)
+        self.fps = float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+        self.frame_count = stream.frames or round((container.duration or 0) / 1e6 * self.fps)
+        self.pixel_aspect = stream.sample_aspect_ratio or 1
+        self.has_an_end = isinstance(self.path, Path) or _has_an_end(container, stream)
+        if stream.codec_context.width:
+            check_size(stream.codec_context.height, stream.codec_context.width, self.name)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        capture, count = self._open(), 0
-        try:
-            while (frame := capture.read()[1]) is not None:
-                count += 1
-                yield frame
-        finally:
-            capture.release()
-        # Only MP4, MOV and AVI store a count; other containers' are estimates. Edit lists hide a few frames.
-        is_counted = self.path.suffix.lower() in (".mp4", ".m4v", ".mov", ".avi")
-        if count == 0 or (is_counted and count < 0.9 * self.frame_count - self.fps):
-            self._shortfall = f"{self.path} is truncated or damaged: {count} of its {self.frame_count} frames decode."
-            warnings.warn(self._shortfall, stacklevel=2)
+        container, self._unread = self._unread or self._open(self.path), None
+        is_mp4_at_a_url = isinstance(self.path, str) and "mp4" in container.format.name
+        yield from self._read(container)
+        if is_mp4_at_a_url and not self.times:
+            # An MP4 whose index comes last can only be streamed from a server that lets us go back.
+            with downloaded(str(self.path), self._timeout) as copy:
+                yield from self._read(self._open(copy))
+        if self._shortfall:
+            warnings.warn(self._shortfall, VideoShortfall, stacklevel=2)
 
     def check_complete(self) -> None:
-        """Raise if the last pass ended early, as it does in a truncated file."""
+        """Raise if the last pass met damage, or ended before the file says that it should."""
         if self._shortfall:
             raise DeployError(self._shortfall)
 
-    def _open(self) -> cv2.VideoCapture:
-        # An absolute path cannot be taken for a URL or a pipeline.
-        capture = cv2.VideoCapture(str(self.path.resolve()))
-        if not capture.isOpened():
-            raise DeployError(f"{self.path} is damaged, or in a format that this OpenCV cannot decode. Try H.264 MP4.")
-        return capture
+    def close(self) -> None:
+        """Only needed for a video that is never read: each pass closes what it opened."""
+        if self._unread is not None:
+            self._unread.close()
+            self._unread = None
+
+    def _open(self, source: Path | str) -> Any:
+        av = require("av")
+        try:
+            if isinstance(source, Path):  # an absolute path cannot be taken for a URL
+                container = av.open(str(source.absolute()), metadata_errors="replace")
+            else:
+                container = av.open(source, metadata_errors="replace", timeout=self._timeout)
+        except av.FFmpegError as error:
+            if isinstance(error, PermissionError) or (is_web_url(source) and not isinstance(error, ValueError)):
+                # FFmpeg's own exception quotes the URL, password included.
+                raise DeployError(f"Could not open {self.name}: {error.strerror}. Check that it can be read.") from None
+            raise DeployError(f"{self.name} is damaged, or not a video that FFmpeg reads. Try H.264 MP4.") from None
+        stream = _video_stream(container)
+        if stream is None or stream.codec_context is None:
+            container.close()
+            raise DeployError(f"{self.name} is damaged, or has no video track that FFmpeg decodes. Try H.264 MP4.")
+        return container
+
+    def _read(self, container: Any) -> Iterator[np.ndarray]:
+        self.times, self._shortfall = array("d"), ""
+        with container:
+            stream = _video_stream(container)
+            watch, clock = DamageWatch(container, stream, self.fps), _Clock(container, stream, self.fps)
+            convert = _Converter(self.name)
+            for frame in _decode(container, stream, watch):
+                image = convert(frame)
+                self.times.append(clock.time_of(frame))
+                yield image
+            if problem := watch.problem() or ("" if self.times else "no frame decodes"):
+                stated = f" of about {self.frame_count}" if self.frame_count > len(self.times) else ""
+                self._shortfall = (
+                    f"{self.name} is truncated or damaged: {problem}. {len(self.times)}{stated} frames were read. "
+                    "Copy it again if you need the rest."
+                )
+
+
+class VideoShortfall(UserWarning):
+    """A video did not give all its frames whole."""
+
+
+def finite_video_at(source: object, timeout: float = TIMEOUT_SECONDS) -> VideoFile | None:
+    """The video, if `source` is the URL of a file. None for a live stream, and for whatever cannot be opened."""
+    if is_web_url(source):
+        with suppress(DeployError):
+            video = VideoFile(str(source), timeout)
+            if video.has_an_end:
+                return video
+            video.close()
+    return None
+
+
+def _video_stream(container: Any) -> Any:
+    """The main video track, never a cover image. None if there is none."""
+    cover = require("av").stream.Disposition.attached_pic
+    return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
+
+
+def _has_an_end(container: Any, stream: Any) -> bool:
+    if container.format.name in ("hls", "dash"):  # a playlist is a small file even when it is live
+        return bool(container.duration)
+    if container.format.name == "mpjpeg":  # some cameras state a huge length for this endless format
+        return False
+    return (container.size or 0) > 0 or states_its_length(container, stream)
+
+
+def _decode(container: Any, stream: Any, watch: DamageWatch) -> Iterator[Any]:
+    """Every frame that can be decoded, in the order in which they are shown."""
+    av, decoder = require("av"), stream.codec_context
+    decoder.thread_type = "AUTO"
+    for packet in _packets(container, stream, watch):
+        try:
+            frames = decoder.decode(packet)
+        except av.FFmpegError:
+            watch.note_damage()
+            continue
+        if any(frame.is_corrupt for frame in frames):
+            watch.note_damage()
+        yield from frames
+
+
+def _packets(container: Any, stream: Any, watch: DamageWatch) -> Iterator[Any]:
+    """The track's packets, and then None, which asks a decoder for the frames that it still holds."""
+    av, failures = require("av"), 0
+    while failures < MAX_FAILED_READS:
+        try:
+            for packet in container.demux():
+                if packet.size:
+                    failures = 0
+                    watch.note_packet(packet)
+                    # A decoder that fails on a file's last, cut packet drops the sound frames that it still holds.
+                    is_cut = packet.is_corrupt and not container.format.name.startswith("mpeg")
+                    if packet.stream.index == stream.index and not is_cut:
+                        yield packet
+            break
+        except IndexError:  # PyAV's answer, after the last packet, to a track that appeared in mid-file
+            break
+        except av.FFmpegError as error:
+            if isinstance(error, OSError | av.error.ExitError):  # the disk or the connection is gone
+                # Some servers end every file by hanging up. A stated length shows whether all of it came.
+                if not states_its_length(container, stream):
+                    watch.note_damage()
+                break
+            watch.note_damage()
+            failures += 1
+    yield None
+
+
+class _Clock:
+    """Seconds from the video's start. They always rise, also where the file's timestamps restart or are missing."""
+
+    def __init__(self, container: Any, stream: Any, fps: float) -> None:
+        self._tick, self._frame_seconds = float(stream.time_base), 1 / fps
+        self._next = 0.0
+        self._offset = None if stream.start_time is None else -stream.start_time * self._tick
+        self._last: float | None = None
+        # These formats store decoding times only, from which FFmpeg guesses display times that can be out of order.
+        self._uses_dts = container.format.name in ("avi", "asf")
+        if self._uses_dts:
+            self._offset = None
+
+    def time_of(self, frame: Any) -> float:
+        stamp = frame.dts if self._uses_dts else frame.pts
+        time = self._next
+        if stamp is not None:
+            stated = stamp * self._tick
+            if self._offset is not None and self._is_later(stated + self._offset):
+                time = stated + self._offset
+            else:
+                self._offset = time - stated
+        self._last = time
+        self._next = time + (frame.duration * self._tick if frame.duration > 0 else self._frame_seconds)
+        return time
+
+    def _is_later(self, time: float) -> bool:
+        return time >= 0 if self._last is None else time > self._last
+
+
+class _Converter:
+    """Decoded frames -> BGR arrays, turned and mirrored as a player shows them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._reformatter = require("av.video.reformatter").VideoReformatter()  # keeps its tables between frames
+        self._rotation: int | None = None
+        self._matrix = np.eye(2)
+
+    def __call__(self, frame: Any) -> np.ndarray:
+        check_size(frame.height, frame.width, f"A frame of {self._name}")
+        if frame.rotation != self._rotation:
+            self._rotation, self._matrix = frame.rotation, _display_matrix(frame)
+        image = self._reformatter.reformat(frame, format="bgr24").to_ndarray()
+        return np.ascontiguousarray(_upright(image, self._matrix))
+
+
+def _display_matrix(frame: Any) -> np.ndarray:
+    """[2, 2]: a stored pixel at (x, y) is shown at (x, y) @ matrix, up to a scale and a shift."""
+    data = frame.side_data.get("DISPLAYMATRIX")
+    return np.eye(2) if data is None else np.frombuffer(bytes(data), np.int32).reshape(3, 3)[:2, :2]
+
+
+def _upright(image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):  # a quarter turn swaps the axes
+        image, matrix = cv2.transpose(image), matrix[::-1]
+    if matrix[0, 0] < 0:
+        image = cv2.flip(image, 1)
+    if matrix[1, 1] < 0:
+        image = cv2.flip(image, 0)
+    return image
