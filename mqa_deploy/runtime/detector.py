@@ -12,6 +12,7 @@ from mqa_deploy.errors import DeployError, DeviceError
 from mqa_deploy.files import PathLike
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
 from mqa_deploy.runtime.batching import Batch, batches
+from mqa_deploy.runtime.bit_depth import check_bits
 from mqa_deploy.runtime.decode import Selection, select
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.images import DeviceFrame, load_image, path_of
@@ -33,6 +34,7 @@ class Detector:
 
     `conf`, `iou`, `max_det`, `classes`, `agnostic` and `multi_label` can also be given for a single call.
     Arrays are BGR unless `rgb` is set. `canvas` pads every picture to one (height, width).
+    `bits` is the depth of images that are stored in 16 bits and state none themselves, such as 12 for a 12-bit camera.
     """
 
     def __init__(
@@ -46,15 +48,17 @@ class Detector:
         multi_label: bool = False,
         *,
         rgb: bool = False,
+        bits: int | None = None,
         canvas: Canvas | None = None,
         device: str | None = None,
         threads: int | None = None,
     ) -> None:
         self._rules = Selection(conf, iou, max_det, None, agnostic, multi_label)
+        check_bits(bits)
         backend = model if isinstance(model, Backend) else open_backend(model, Placing(device, threads))
         self._backend: Backend | None = backend
         self.manifest, self.names, self.description = backend.manifest, backend.manifest.names, backend.description
-        self._rgb, self._canvas = rgb, canvas and (canvas[0], canvas[1])
+        self._rgb, self._bits, self._canvas = rgb, bits, canvas and (canvas[0], canvas[1])
         try:
             self._rules = self._rules_with({"classes": classes})
             if self._canvas:
@@ -145,7 +149,7 @@ class Detector:
     def _load(self, picture: Any, rgb: bool) -> Any:
         if isinstance(picture, DeviceFrame | DeployError):
             return picture
-        return load_image(picture, self.manifest.channels, rgb)
+        return load_image(picture, self.manifest.channels, rgb, self._bits)
 
     def _run_batch(
         self,

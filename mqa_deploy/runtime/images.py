@@ -1,30 +1,26 @@
 """Pictures as they come -> uint8 [height, width, channels], BGR or grey."""
 
-import io
 import os
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
 
-import cv2
 import numpy as np
 
 from mqa_deploy.errors import DeployError
-from mqa_deploy.files import existing_file
+from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.runtime.bit_depth import StatedDepth, check_bits
+from mqa_deploy.runtime.image_files import Encoded, ImageFile, pages_in
+from mqa_deploy.runtime.image_headers import BITS_PER_SAMPLE, ORIENTATION, Page, tiff_page
+from mqa_deploy.runtime.pixels import MAX_PIXELS as MAX_PIXELS
+from mqa_deploy.runtime.pixels import Reading, from_array, from_pil
+from mqa_deploy.runtime.pixels import check_size as check_size
 
-MAX_PIXELS = 160_000_000
 MAX_FILE_BYTES = 512 << 20
 
-_CONVERSIONS = {
-    # (channels found, channels wanted, given as RGB)
-    (1, 3, False): cv2.COLOR_GRAY2BGR,
-    (1, 3, True): cv2.COLOR_GRAY2BGR,
-    (3, 3, True): cv2.COLOR_RGB2BGR,
-    (4, 3, False): cv2.COLOR_BGRA2BGR,
-    (4, 3, True): cv2.COLOR_RGBA2BGR,
-    (3, 1, False): cv2.COLOR_BGR2GRAY,
-    (3, 1, True): cv2.COLOR_RGB2GRAY,
-    (4, 1, False): cv2.COLOR_BGRA2GRAY,
-    (4, 1, True): cv2.COLOR_RGBA2GRAY,
-}
+
+class SeveralPages(DeployError):
+    """A file holds several pages where one image was expected."""
 
 
 class DeviceFrame(NamedTuple):
@@ -43,97 +39,118 @@ def path_of(picture: object) -> str | None:
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
 
 
-def load_image(picture: Any, channels: int = 3, rgb: bool = False) -> np.ndarray:
-    """A path, encoded bytes, a PIL image or an array. `rgb` concerns arrays only: the rest know their order."""
+def load_image(picture: Any, channels: int = 3, rgb: bool = False, bits: int | None = None) -> np.ndarray:
+    """A path, encoded bytes, a PIL image or an array. `rgb` concerns arrays only: the rest know their order.
+
+    `bits` is the depth of images that are stored in 16 bits and state none themselves.
+    """
+    check_bits(bits)
     if isinstance(picture, np.ndarray):
-        return _from_array(picture, channels, rgb)
+        return from_array(picture, Reading("The array", channels, bits), rgb)
     if (path := path_of(picture)) is not None:
-        try:
-            return _decode(existing_file(path, "an image file", MAX_FILE_BYTES).read_bytes(), channels, path)
-        except OSError as error:
-            raise DeployError(f"Could not read {path}: {error.strerror}.") from error
-    if isinstance(picture, bytes | bytearray | memoryview):
-        return _decode(picture, channels, "The bytes object")
+        return _only_page(_read(path), Reading(path, channels, bits))
+    if isinstance(picture, Encoded):
+        return _only_page(picture, Reading("The bytes object", channels, bits))
     from PIL import Image
 
     if isinstance(picture, Image.Image):
-        return _from_pil(picture, channels)
+        return _current_page(picture, Reading("The PIL image", channels, bits))
     raise DeployError(
         f"Got a {type(picture).__name__} as a picture; expected a path, encoded bytes, a PIL image or a NumPy array."
         + (" cv2.imread and VideoCapture.read give None when they fail." if picture is None else "")
     )
 
 
-def check_size(height: int, width: int, what: str) -> None:
-    if not 0 < height * width <= MAX_PIXELS:
-        raise DeployError(f"{what} is {width}x{height} pixels; expected from 1 to {MAX_PIXELS:,} pixels in all.")
+def page_count(path: PathLike) -> int:
+    """A TIFF's pages or an animation's frames, from the headers. Thumbnails, masks and pyramid levels do not count."""
+    with _opened(path) as file:
+        return len(pages_in(file, os.fspath(path)))
 
 
-def _decode(data: bytes | bytearray | memoryview, channels: int, what: str) -> np.ndarray:
-    from PIL import Image
-
-    unreadable = DeployError(f"{what} is damaged or not a picture; expected JPEG, PNG, WebP, TIFF, BMP, GIF or AVIF.")
-    try:
-        # Pillow reads just the header, which OpenCV cannot, so an outsize picture is never allocated.
-        width, height = Image.open(io.BytesIO(data)).size
-    except Image.DecompressionBombError as error:
-        raise DeployError(f"{what} has too many pixels; the limit is {MAX_PIXELS:,}.") from error
-    except Exception as error:  # Pillow's plugins, and Ultralytics' patch of `open`, raise all sorts
-        raise unreadable from error
-    check_size(height, width, what)
-    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE)
-    if image is None:
-        raise unreadable
-    return np.atleast_3d(image)
+def read_pages(path: PathLike, channels: int = 3, bits: int | None = None) -> Iterator[np.ndarray]:
+    """Each of the `page_count(path)` pages in turn, as `load_image` would give it."""
+    for page in pages_or_errors(path, channels, bits):
+        if isinstance(page, DeployError):
+            raise page
+        yield page
 
 
-def _from_pil(picture: Any, channels: int) -> np.ndarray:
-    from PIL import ImageOps
-
-    check_size(picture.height, picture.width, "The PIL image")
-    if picture.mode in ("F", "I"):
-        raise DeployError(f"The PIL image has mode {picture.mode}, whose range is unknown. Convert it to 'L' or 'RGB'.")
-    try:
-        upright = ImageOps.exif_transpose(picture)
-        if upright.mode == "P":
-            upright = upright.convert("RGBA")
-        pixels = np.asarray(upright if upright.mode.startswith("I;16") else upright.convert("RGB"))
-    except (OSError, ValueError) as error:
-        raise DeployError(f"The PIL image could not be decoded: {error}") from error
-    return _from_array(pixels, channels, rgb=True)
-
-
-def _from_array(array: np.ndarray, channels: int, rgb: bool) -> np.ndarray:
-    if array.dtype.kind != "u" or array.dtype.itemsize > 2:
-        raise DeployError(
-            f"The array has dtype {array.dtype}, whose range (0-1 or 0-255) is unknown; expected uint8 or uint16. "
-            "Scale it to 0-255 and convert it with .astype('uint8')."
-        )
-    if array.ndim not in (2, 3):
-        raise DeployError(
-            f"The array has shape {array.shape}; expected one picture, [height, width] or [height, width, channels]. "
-            "Pass a batch as a list."
-        )
-    image = np.atleast_3d(array)
-    if image.shape[2] > 4:
-        advice = " It looks channels-first: pass array.transpose(1, 2, 0)." if image.shape[0] <= 4 else ""
-        raise DeployError(f"The array has shape {array.shape}; expected 1 to 4 channels on the last axis.{advice}")
-    check_size(image.shape[0], image.shape[1], "The array")
-    if image.dtype != np.uint8:
-        image = (image >> 8).astype(np.uint8)
-    if image.shape[2] == 2:  # grey with alpha
-        image = image[..., :1]
-    conversion = _CONVERSIONS.get((image.shape[2], channels, rgb))
-    return image if conversion is None else np.atleast_3d(cv2.cvtColor(image, conversion))
+def pages_or_errors(path: PathLike, channels: int = 3, bits: int | None = None) -> Iterator[np.ndarray | DeployError]:
+    """As `read_pages`, but an unreadable page gives its error, and the later pages still follow."""
+    check_bits(bits)
+    file = ImageFile(_read(path), os.fspath(path))
+    for number, page in enumerate(file.pages, 1):
+        name = f"Page {number} of {path}" if len(file.pages) > 1 else os.fspath(path)
+        try:
+            yield file.decode(page, Reading(name, channels, bits))
+        except DeployError as error:
+            yield error
 
 
 def picture_size(path: os.PathLike[str]) -> tuple[int, int]:
-    """(height, width) after EXIF rotation, from the file's header alone."""
-    from PIL import ExifTags, Image
+    """The first page's (height, width) after EXIF rotation, from the file's header alone."""
+    from PIL import Image
 
     try:
-        with Image.open(os.fspath(path)) as image:
-            is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return image.size if is_sideways else image.size[::-1]
+        with _opened(path) as file:
+            page = pages_in(file, os.fspath(path))[0]
+            check_size(page.height, page.width, os.fspath(path))
+            tags = page.tags or Image.open(file).getexif()
+            is_sideways = tags.get(ORIENTATION) in (5, 6, 7, 8)
     except Exception as error:
         raise DeployError(f"{path} is damaged or not a picture. Remove or replace it.") from error
+    return (page.width, page.height) if is_sideways else (page.height, page.width)
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[IO[bytes]]:
+    try:
+        with existing_file(path, "an image file", MAX_FILE_BYTES).open("rb") as file:
+            yield file
+    except OSError as error:
+        raise DeployError(f"Could not read {path}: {error.strerror}.") from error
+
+
+def _read(path: PathLike) -> bytes:
+    with _opened(path) as file:
+        return file.read()
+
+
+def _only_page(data: Encoded, reading: Reading) -> np.ndarray:
+    file = ImageFile(data, reading.name)
+    if len(file.pages) > 1:
+        raise SeveralPages(
+            f"{reading.name} holds {len(file.pages)} pages or frames; expected one image. "
+            "Give its path to Detector.stream or to predict, which read them all, or save each as a file of its own."
+        )
+    return file.decode(file.pages[0], reading)
+
+
+def _current_page(picture: Any, reading: Reading) -> np.ndarray:
+    """Pillow drops the low byte of 16-bit colour, and most stated depths. So a wide file is decoded afresh."""
+    if picture.format == "TIFF" and picture.mode.startswith("I;16"):
+        return _grey_tiff_page(picture, reading)
+    page = _unread_page(picture, reading.name)
+    if page is None or not page.is_wide:
+        return from_pil(picture, reading)
+    picture.fp.seek(0)
+    return ImageFile(picture.fp.read(), reading.name).decode(page, reading)
+
+
+def _grey_tiff_page(picture: Any, reading: Reading) -> np.ndarray:
+    """Pillow keeps these samples whole, which saves reading a long stack once for each page."""
+    page, is_packed = tiff_page(picture.tag_v2), picture.tag_v2.get(BITS_PER_SAMPLE) == (12,)
+    image = from_pil(picture, reading, StatedDepth(4095) if is_packed else page.depth)
+    return 255 - image if page.is_inverted else image
+
+
+def _unread_page(picture: Any, what: str) -> Page | None:
+    """The header behind a PIL image. None once its pixels are loaded, since they may have been edited."""
+    file = getattr(picture, "fp", None)
+    if file is None or getattr(file, "closed", False) or not picture.tile:
+        return None
+    if picture.format == "TIFF":
+        return tiff_page(picture.tag_v2, picture.tag_v2.offset)
+    if picture.format in ("PNG", "PPM", "JPEG2000") and not getattr(picture, "is_animated", False):
+        return pages_in(file, what)[0]
+    return None

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from mqa_deploy import DeployError, Detector
+from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.runtime.images import load_image, picture_size
 from mqa_deploy.runtime.sources import find_files
@@ -20,8 +21,8 @@ GREY = cv2.cvtColor(BGR, cv2.COLOR_BGR2GRAY)
 
 
 @pytest.fixture(scope="module")
-def detect(onnx_file):
-    with Detector(onnx_file) as detector:
+def detect():
+    with Detector(ONNX) as detector:
         assert len(detector(BGR))
         yield detector
 
@@ -57,22 +58,36 @@ def test_every_form_gives_the_clean_pictures_result(detect, form):
     assert_identical(detect(FORMS[form](GREY)), detect(np.dstack([GREY] * 3)))
 
 
-def test_rgb_is_said_explicitly_and_concerns_arrays_only(detect, onnx_file):
-    with Detector(onnx_file, rgb=True) as detect_rgb:
+def test_rgb_is_said_explicitly_and_concerns_arrays_only(detect):
+    with Detector(ONNX, rgb=True) as detect_rgb:
         for picture in (BGR[..., ::-1], with_alpha(BGR[..., ::-1]), FORMS["PIL"](BGR), FORMS["png bytes"](BGR)):
             assert_identical(detect_rgb(picture), detect(BGR))
 
 
+@pytest.mark.parametrize("suffix", ["JPG", "avif", "png", "tif", "webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_every_exif_orientation_by_every_route(detect, tmp_path, orientation):
-    exif, path = Image.Exif(), tmp_path / "照片 1.JPG"
+def test_every_exif_orientation_by_every_route(detect, tmp_path, orientation, suffix):
+    if f".{suffix.lower()}" not in Image.registered_extensions():
+        pytest.skip("needs a Pillow that knows this format")
+    exif, path = Image.Exif(), tmp_path / f"照片 1.{suffix}"
     exif[0x0112] = orientation
-    Image.fromarray(BGR[..., ::-1]).save(path, "JPEG", exif=exif)
+    Image.fromarray(BGR[..., ::-1]).save(path, exif=exif.tobytes())
     upright = np.asarray(ImageOps.exif_transpose(Image.open(path)))[..., ::-1]
     routes = [detect(one) for one in (path, str(path), path.read_bytes(), Image.open(path))]
-    for found in routes + detect([path]) + detect(tmp_path) + detect(str(tmp_path / "*.JPG")):
+    for found in routes + detect([path]) + detect(tmp_path) + detect(str(tmp_path / f"*.{suffix}")):
         assert_identical(found, detect(upright))
-    assert picture_size(path) == upright.shape[:2]
+    assert picture_size(path) == upright.shape[:2] == ((320, 240) if orientation > 4 else (240, 320))
+
+
+@pytest.mark.parametrize("options", [(), (cv2.IMWRITE_JPEG_RST_INTERVAL, 4), (cv2.IMWRITE_JPEG_QUALITY, 30)])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(options):
+    whole = cv2.imencode(".jpg", BGR, options)[1].tobytes()
+    for cut in (1, 2):
+        assert np.array_equal(load_image(whole[:-cut]), load_image(whole))
+    assert np.array_equal(load_image(whole + b"a motion photo's video"), load_image(whole))
+    for cut in range(200, 300):
+        with pytest.raises(DeployError, match="damaged"):
+            load_image(whole[:-cut])
 
 
 def test_public_sample_files_by_every_route(shared):
@@ -87,7 +102,7 @@ def test_public_sample_files_by_every_route(shared):
             )
         for picture in (path, path.read_bytes(), Image.open(path)):
             # Libraries round 16 bits, and convert CMYK, each in their own way.
-            assert np.abs(load_image(picture).astype(int) - clean).max() <= 2, path
+            assert np.abs(load_image(picture, bits=16).astype(int) - clean).max() <= 2, path
 
 
 @pytest.mark.parametrize(
