@@ -3,7 +3,6 @@
 from fractions import Fraction
 
 import av
-import cv2
 import numpy as np
 
 from mqa_deploy.demo.shapes import draw_scene
@@ -12,8 +11,7 @@ MILLISECOND = Fraction(1, 1000)
 
 
 def frame_number(index, size=(96, 128)):
-    scene = cv2.blur(draw_scene(np.random.default_rng(index // 10), *size).image, (3, 3))  # codecs drop its noise
-    return np.roll(scene, index % 10, axis=1)
+    return np.roll(draw_scene(np.random.default_rng(index // 10), *size).image, index % 10, axis=1)
 
 
 def write_video(path, count=60, codec="libx264", size=(96, 128), milliseconds=None, sound=0, prepare=None, **options):
@@ -23,6 +21,8 @@ def write_video(path, count=60, codec="libx264", size=(96, 128), milliseconds=No
         stream.height, stream.width = size
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.options = {"g": "10", "x265-params": "log-level=none", "deadline": "realtime"}
+        if not codec.startswith("lib"):  # the older codecs' default quality is very low
+            stream.options["qmax"] = "3"
         if milliseconds:
             stream.codec_context.time_base = MILLISECOND
         if prepare:
