@@ -15,6 +15,10 @@ PathLike = str | os.PathLike[str]
 MAX_MODEL_BYTES = 2 << 30
 
 
+class WriteError(DeployError):
+    """An output could not be written. Later ones would most likely fail too."""
+
+
 def existing_file(path: PathLike, what: str, max_bytes: int = MAX_MODEL_BYTES) -> Path:
     path = Path(path).expanduser()
     if not path.is_file():
@@ -38,18 +42,30 @@ def check_output(path: Path, *inputs: Path) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` only if the block ends normally."""
-    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
+def writing(path: Path) -> Iterator[None]:
+    """Explains a failure of the system, such as a full disk, while `path` is written."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        scratch.replace(path)
+        yield
     except OSError as error:
-        raise DeployError(f"Could not write {path}: {error.strerror or error}.") from error
-    finally:
-        if scratch.exists():
-            scratch.unlink()
+        advice = "Check the free space and the permissions there."
+        raise WriteError(f"Could not write {path}: {error.strerror or error}. {advice}") from error
+
+
+@contextmanager
+def staged(path: Path, tag: str | None = None) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` only if the block ends normally.
+
+    A `tag` fixes the scratch name, so that the next attempt uses up the file that a killed one left.
+    """
+    scratch = path.with_name(f".partial-{tag or uuid.uuid4().hex[:12]}{path.suffix}")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            scratch.replace(path)
+        finally:
+            if scratch.exists():
+                scratch.unlink()
 
 
 def write_files(contents: dict[Path, bytes], durable: bool = True) -> None:
@@ -65,3 +81,11 @@ def write_files(contents: dict[Path, bytes], durable: bool = True) -> None:
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def sha256_of_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -9,9 +9,12 @@ import psutil
 import pyarrow.parquet
 import pytest
 import ray
+from PIL import Image
 from ray.cluster_utils import Cluster
 
 from mqa_deploy import Detector, distributed
+from mqa_deploy.demo import ONNX
+from mqa_deploy.predict.folder import Saving, job_id
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def test_two_nodes_equal_one_process_though_a_worker_is_killed(cluster, cpu_engi
         while not done.wait(0.05):
             workers = [one for one in psutil.Process().children(recursive=True) if "MapWorker" in title(one)]
             seen.update(one.pid for one in workers)
-            written = any(path.stat().st_size > 1000 for path in tmp_path.glob(".partial*/*"))
+            written = any(tmp_path.glob("out/*.parquet"))
             if workers and written and not killed:
                 os.kill(workers[0].pid, signal.SIGKILL)
                 killed = True
@@ -80,4 +83,37 @@ def test_the_command_with_no_address_and_a_corrupt_file(cli, cpu_engine, picture
     assert "broken.jpg is damaged" in done.stderr
     table = pyarrow.parquet.read_table(tmp_path / "out")
     assert len(table) == len(pictures) + 1 and len(table["error"].drop_null()) == 1
-    assert "not empty" in cli("predict", cpu_engine, pictures[0], "--save", "out", "--ray", status=1).stderr
+    assert "--overwrite" in cli("predict", cpu_engine, pictures[0], "--save", "out", "--ray", status=1).stderr
+    (tmp_path / "out" / "mine.parquet").touch()
+    again = cli("predict", cpu_engine, pictures[0], "--save", "out", "--ray", "--overwrite", status=1)
+    assert "not empty" in again.stderr
+
+
+def test_a_stopped_run_keeps_its_blocks_and_resumes(cluster, many, tmp_path, monkeypatch):
+    paths, out, save_part = many[:80], tmp_path / "out", distributed._save_part
+    saved = []
+
+    def stop_at_the_fourth(*arguments):
+        saved.append(len(arguments[2]))
+        if len(saved) == 4:
+            raise KeyboardInterrupt
+        return save_part(*arguments)
+
+    monkeypatch.setattr(distributed, "_save_part", stop_at_the_fourth)
+    outcome = distributed.Outcome()
+    with pytest.raises(KeyboardInterrupt):
+        distributed.predict_on_ray(ONNX, paths, out, cluster.address, {}, outcome)
+    assert len(pyarrow.parquet.read_table(out)) == 30 and outcome.how_far == "30 of 80 files"
+    saving = Saving(out, job_id(ONNX, paths, {}), resume=True)
+    assert distributed.predict_on_ray(ONNX, paths, saving, cluster.address, {}).pictures == 80
+    assert sum(saved[4:]) == 50
+    assert_like_one_process(out, ONNX, paths)
+
+
+def test_every_page_gets_a_row_and_overwrite_leaves_no_old_one(cluster, pictures, tmp_path):
+    first, *others = (Image.open(path) for path in pictures[:3])
+    first.save(tmp_path / "stack.tif", save_all=True, append_images=others)
+    distributed.predict_on_ray(ONNX, pictures[:4], tmp_path / "out", cluster.address, {})
+    saving = Saving(tmp_path / "out", "another-job", overwrite=True)
+    outcome = distributed.predict_on_ray(ONNX, [tmp_path / "stack.tif"], saving, cluster.address, {"max_det": 1})
+    assert pyarrow.parquet.read_table(tmp_path / "out")["page"].to_pylist() == [0, 1, 2] and outcome.capped == 3

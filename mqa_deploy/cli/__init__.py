@@ -1,9 +1,11 @@
 """Arguments and printing only. Each command imports its part of the library when it runs, so that start-up is quick."""
 
 import io
+import math
 import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +18,8 @@ from mqa_deploy.cli import convert, detect, doctor, measure, models
 from mqa_deploy.cli.output import complain, say
 from mqa_deploy.errors import DeployError, brief
 from mqa_deploy.extras import explain_import_error
+
+REPEATED_SIGNAL_SECONDS = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS, *doctor.COMMANDS, *models.COMMANDS):
@@ -48,8 +52,7 @@ def explained() -> Iterator[None]:
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     warnings.showwarning = lambda message, *_, **__: complain(str(message), "Warning")
-    # As Ctrl-C does, a service manager's stop unwinds the stack, which removes unfinished files.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_on_signals()
     try:
         yield
     except Exception as error:
@@ -57,6 +60,23 @@ def explained() -> Iterator[None]:
             raise
         complain(_explain(error))
         sys.exit(1)
+
+
+def _stop_on_signals() -> None:
+    """As Ctrl-C does, a service manager's stop or a closed terminal unwinds the stack, which leaves files in order."""
+    last_stop = -math.inf
+
+    def stop(*_: object) -> None:
+        nonlocal last_stop
+        # One stop often arrives twice, at the process and at its group. The second must not break the tidying up.
+        if time.monotonic() - last_stop > REPEATED_SIGNAL_SECONDS:
+            last_stop = time.monotonic()
+            raise KeyboardInterrupt
+
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
 
 
 def _explain(error: Exception) -> str:

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,13 @@ def say(text: object = "", end: str = "\n") -> None:
 
 
 def complain(text: str, label: str = "Error") -> None:
-    print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
+    remark(f"{label}: {text}")
+
+
+def remark(text: str) -> None:
+    """To standard error. If nobody reads that any more, the work still goes on."""
+    with suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -69,6 +75,6 @@ def progress() -> Iterator[Progress]:
         kind = re.sub(r"\d+|:.*", "", step)
         if kind != last_kind or time.monotonic() - last_time > LOG_EVERY_SECONDS:
             last_kind, last_time = kind, time.monotonic()
-            print(printable(step), file=sys.stderr, flush=True)
+            remark(step)
 
     yield log

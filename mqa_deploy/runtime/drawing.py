@@ -48,8 +48,18 @@ def check_picture_name(path: Path) -> None:
         raise DeployError(f"The output is named {path.name}; expected a name ending in {', '.join(WRITABLE_SUFFIXES)}.")
 
 
+def encode_picture(path: Path, image: np.ndarray) -> bytes:
+    """The content of a file in the format that `path` names."""
+    with suppress(cv2.error):
+        is_encoded, data = cv2.imencode(path.suffix.lower(), image)
+        if is_encoded:
+            return data.tobytes()
+    size = f"{image.shape[1]}x{image.shape[0]}"
+    raise DeployError(f"Could not encode {path}: its format cannot hold {size} pixels. Use a PNG file.")
+
+
 def write_picture(path: Path, image: np.ndarray) -> None:
-    write_files({path: cv2.imencode(path.suffix.lower(), image)[1].tobytes()}, durable=False)
+    write_files({path: encode_picture(path, image)}, durable=False)
 
 
 def _thickness(canvas: np.ndarray) -> int:
