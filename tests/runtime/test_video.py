@@ -110,8 +110,6 @@ def test_joined_recordings_keep_their_sizes_and_time_goes_on(tmp_path):
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_frames_are_turned_as_a_player_shows_them(tmp_path, turns, mirrored):
-    if not hasattr(av.video.stream.VideoStream, "set_display_rotation"):
-        pytest.skip("this PyAV cannot write a rotation")
     path = write_video(tmp_path / "a.mp4", 3, prepare=lambda one: one.set_display_rotation(90 * turns, hflip=mirrored))
     wanted = np.rot90(frame_number(2), turns)
     assert looks_like(list(VideoFile(path))[-1], wanted[:, ::-1] if mirrored else wanted)
