@@ -5,7 +5,9 @@ import logging
 import math
 import os
 import re
+import signal
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -200,7 +202,7 @@ def _detecting(model: Path, paths: list[str], address: str | None, options: dict
     starts_ray = not ray.is_initialized()
     try:
         if starts_ray:
-            with private_ray() if address is None else nullcontext():
+            with private_ray() if address is None else nullcontext(), _keeping_sigterm_handler():
                 ray.init(address or "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
         yield _map_workers(model, paths, options).iter_batches(batch_size=None, batch_format="pyarrow")
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -208,6 +210,15 @@ def _detecting(model: Path, paths: list[str], address: str | None, options: dict
     finally:
         if starts_ray:
             ray.shutdown()
+
+
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Ray installs one that prints a native stack trace, as if an ordinary stop were a crash."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _map_workers(model: Path, paths: list[str], options: dict[str, Any]) -> Any:
