@@ -20,14 +20,14 @@ def _suffixes(names: str) -> frozenset[str]:
     return frozenset(f".{name}" for name in names.split())
 
 
-IMAGE_SUFFIXES = _suffixes("apng avif bmp dib gif jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp")
+IMAGE_SUFFIXES = _suffixes("apng avif bmp gif jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp")
 VIDEO_SUFFIXES = _suffixes(
     "264 265 3g2 3gp asf avi dav divx dv f4v flv h264 h265 hevc m2t m2ts m2v m4v mjpeg mjpg mkv mov mp4 mpeg mpg mts "
     "mxf ogv qt rm rmvb ts vob webm wmv y4m"
 )
 # Formats that we do not decode. A search reports them, and any other that the system knows as an image or a video.
 UNREAD_SUFFIXES = _suffixes(
-    "arw cr2 cr3 dcm dng exr hdr heic heif hif j2k jxl jxr nef orf pef pfm psd qoi raf rw2 srw tga braw r3d"
+    "arw braw cr2 cr3 dcm dib dng exr hdr heic heif hif j2k jxl jxr nef orf pef pfm psd qoi r3d raf rw2 srw tga"
 )
 
 

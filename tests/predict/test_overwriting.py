@@ -5,7 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-import onnx
 import pytest
 
 from mqa_deploy import DeployError
@@ -53,9 +52,7 @@ def test_the_same_job_repeats_however_it_is_spelt_and_wherever_its_folder_moves(
 def test_other_sources_options_or_weights_are_another_job(predict):
     predict(*JOB)
     put("other/z.png")
-    model = onnx.load(ONNX)
-    model.doc_string = "trained again"
-    onnx.save(model, "new.onnx")
+    Path("new.onnx").write_bytes(ONNX.read_bytes() + b"\x32\x03new")  # the same graph, with a doc string
     assert_refused(predict, "other", "--save", "out")
     assert_refused(predict, *JOB, "--conf", 0.9)
     assert_refused(predict, *JOB, model="new.onnx")
