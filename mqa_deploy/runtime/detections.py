@@ -1,11 +1,25 @@
 """The boxes found in one picture, and the forms that other tools read."""
 
+import reprlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from mqa_deploy.errors import DeployError
 from mqa_deploy.extras import require
+
+
+class ClassNames(list[str]):
+    """A list of names which, like an array, gives a mask when it is compared with one name."""
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return np.array([name == other for name in self], dtype=bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other) if isinstance(other, str) else super().__ne__(other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,23 +38,27 @@ class Detections:
     path: str | None = None
     image: np.ndarray | None = field(default=None, repr=False)
     """The BGR picture, from `stream(keep_images=True)` only."""
+    page: int | None = None
+    """Which page of `path` this is, from 0, if the file has several."""
 
     def __len__(self) -> int:
         return len(self.confidence)
 
     @property
-    def class_name(self) -> list[str]:
-        return [self.names[index] for index in self.class_id]
+    def class_name(self) -> ClassNames:
+        return ClassNames(self.names[index] for index in self.class_id)
 
-    def take(self, which: np.ndarray) -> "Detections":
-        """Those at the given indices, or where a mask is true."""
-        return replace(self, xyxy=self.xyxy[which], confidence=self.confidence[which], class_id=self.class_id[which])
+    def take(self, which: Any) -> "Detections":
+        """Those at an index, at several or in a slice, or where a mask is true."""
+        rows = _rows(which, len(self))
+        return replace(self, xyxy=self.xyxy[rows], confidence=self.confidence[rows], class_id=self.class_id[rows])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
         rows = zip(_rounded(self.xyxy, 3), _rounded(self.confidence, 5), self.class_id.tolist(), strict=True)
         return {
             "path": self.path,
+            **({} if self.page is None else {"page": self.page}),
             "height": self.image_size[0],
             "width": self.image_size[1],
             "detections": [
@@ -72,6 +90,34 @@ class Detections:
             class_id=self.class_id.copy(),
             data={"class_name": np.array(self.class_name, dtype=str)},
         )
+
+
+def _rows(which: Any, count: int) -> np.ndarray:
+    """A selection as a flat array of indices."""
+    if isinstance(which, tuple) and len(which) == 1:  # as np.where gives
+        (which,) = which
+    try:
+        chosen = np.arange(count)[which] if isinstance(which, slice) else np.asarray(which)
+    except (TypeError, ValueError) as error:
+        raise _not_a_selection(which) from error
+    if chosen.dtype == bool and chosen.ndim == 1:
+        if len(chosen) != count:
+            raise DeployError(f"Got a mask of {len(chosen)} values for {count} detections; expected one for each.")
+        return np.flatnonzero(chosen)
+    if chosen.shape == (0,):  # an empty list has no integer type
+        return np.empty(0, np.int64)
+    if chosen.dtype.kind not in "iu" or chosen.ndim > 1:
+        raise _not_a_selection(which)
+    if outside := [index for index in chosen.ravel().tolist() if not -count <= index < count]:
+        raise DeployError(f"Got the index {outside[0]}, but there are {count} detections. Check len(found) first.")
+    return chosen.ravel()
+
+
+def _not_a_selection(which: Any) -> DeployError:
+    return DeployError(
+        f"Cannot select detections with {reprlib.repr(which)}; expected an index, a flat list of indices, a slice, "
+        'or a mask with one value for each, such as found.class_name == "person".'
+    )
 
 
 def _rounded(values: np.ndarray, digits: int) -> list[Any]:
