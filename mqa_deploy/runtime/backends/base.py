@@ -1,6 +1,5 @@
 """What a backend provides. Nothing outside this package knows which one is in use."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from mqa_deploy.errors import DeployError
+from mqa_deploy.runtime.cores import default_threads, usable_cores
 from mqa_deploy.runtime.decode import Candidates, anchor_grid, decode_above
 from mqa_deploy.runtime.images import DeviceFrame
 from mqa_deploy.runtime.letterbox import Placement, paint
@@ -41,8 +41,12 @@ class Placing:
 
     @property
     def cores(self) -> int:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.threads or usable
+        return self.threads or usable_cores()
+
+    @property
+    def library_threads(self) -> int | None:
+        """The number of threads to ask a library for. None leaves it to the library."""
+        return self.threads or default_threads()
 
 
 class LayerTime(NamedTuple):
@@ -85,6 +89,8 @@ class Backend(ABC):
     """The library, device and precision in use, for people."""
     workers: int = 1
     """How many runners it pays to keep busy at once."""
+    gpu: Any = None
+    """The GPU that it runs on, if any."""
 
     @property
     def best_batch(self) -> int:
@@ -166,7 +172,3 @@ class RecentCache(Generic[T]):
             if not slot:
                 slot.append(make())
             return slot[0]
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
