@@ -1,7 +1,8 @@
 """Frames in, boxes out."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, overload
@@ -15,7 +16,8 @@ from mqa_deploy.runtime.batching import Batch, batches
 from mqa_deploy.runtime.bit_depth import check_bits
 from mqa_deploy.runtime.decode import Selection, select
 from mqa_deploy.runtime.detections import Detections
-from mqa_deploy.runtime.images import DeviceFrame, load_image, path_of
+from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is_ours, gpu_is_inherited, note_gpu_owner
+from mqa_deploy.runtime.images import DeviceFrame, SeveralPages, load_image, pages_or_errors, path_of
 from mqa_deploy.runtime.letterbox import Placement, place, to_picture
 from mqa_deploy.runtime.live import LiveSource
 from mqa_deploy.runtime.manifest import Canvas
@@ -27,10 +29,13 @@ from mqa_deploy.runtime.video import VideoFile
 SHORT_LIST = 8
 
 Outcome = Detections | DeployError
+Outcomes = Generator[Outcome, None, None]
 
 
 class Detector:
     """Runs an .onnx, a .cpu engine or a TensorRT engine. One Detector may be shared between threads.
+
+    On the CPU, it also works in a forked child.
 
     `conf`, `iou`, `max_det`, `classes`, `agnostic` and `multi_label` can also be given for a single call.
     Arrays are BGR unless `rgb` is set. `canvas` pads every picture to one (height, width).
@@ -57,6 +62,8 @@ class Detector:
         check_bits(bits)
         backend = model if isinstance(model, Backend) else open_backend(model, Placing(device, threads))
         self._backend: Backend | None = backend
+        if backend.gpu is not None:
+            note_gpu_owner(backend)
         self.manifest, self.names, self.description = backend.manifest, backend.manifest.names, backend.description
         self._rgb, self._bits, self._canvas = rgb, bits, canvas and (canvas[0], canvas[1])
         try:
@@ -69,9 +76,12 @@ class Detector:
 
     @property
     def backend(self) -> Backend:
-        if self._backend is None:
-            raise DeployError("This Detector is closed. Use it inside its `with` block, or open a new one.")
-        return self._backend
+        backend = self._backend  # read once, since another thread may close it
+        if backend is None:
+            raise DetectorClosed()
+        if backend.gpu is not None:
+            check_gpu_is_ours()
+        return backend
 
     @overload
     def __call__(self, picture: list[Any] | tuple[Any, ...], **options: Any) -> list[Detections]: ...
@@ -95,28 +105,15 @@ class Detector:
     ) -> Iterator[Detections]:
         """Yield results in order, while later frames are decoded and run.
 
-        `frames` is any iterable of pictures, or a video file, folder or glob. An unreadable picture raises, unless
+        `frames` is any iterable of pictures, or the path of a video, an image, a folder or a glob. An iterable gives
+        one result for each picture; a path gives one for each frame or page. An unreadable picture raises, unless
         `on_error` is given: then it gets the error and the picture is passed over.
         """
-        rules, backend = self._rules_with(options), self.backend
-        source = _open_source(frames)
-        is_list, is_live = isinstance(source, list | tuple), isinstance(source, LiveSource)
-        is_decoded_here = isinstance(source, VideoFile | LiveSource)  # these give a new BGR array for each frame
-        rgb = self._rgb and not is_decoded_here
-        # Reading ahead of a live source would only make its frames older.
-        in_turn = is_live or (isinstance(source, list | tuple) and len(source) < SHORT_LIST)
-        # A GPU frame is accepted on the thread that made it: the caller's for a list, and the reader's otherwise.
-        pictures: Iterable[Any] = (_or_error(self._accept, picture, rgb) for picture in source)
-        if is_list:
-            pictures = list(pictures)
-        may_refill = not (is_list or is_decoded_here)
-        work = batches(pictures, 1 if is_live else backend.best_batch, may_refill, keep_images)
-        job = partial(self._run_batch, rules=rules, rgb=rgb, keep_images=keep_images, side_by_side=not in_turn)
-        if in_turn:
-            results: Iterator[list[Outcome]] = (job(batch, lambda: None) for batch in work)
-        else:
-            results = overlapped(job, work, backend.workers + 1)
-        for outcomes in results:
+        rules = self._rules_with(options)
+        outcomes = self._outcomes(_open_source(frames), rules, keep_images, self._rgb)
+        if isinstance(frames, str | os.PathLike):
+            outcomes = self._with_every_page(outcomes, rules, keep_images)
+        with closing(outcomes):  # its threads stop now, even if the caller holds on to an error's traceback
             for outcome in outcomes:
                 if isinstance(outcome, Detections):
                     yield outcome
@@ -134,8 +131,9 @@ class Detector:
 
     def close(self) -> None:
         backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.close()
+        if backend is None or (backend.gpu is not None and gpu_is_inherited()):  # the parent frees its own GPU memory
+            return
+        backend.close()
 
     def __enter__(self) -> "Detector":
         return self
@@ -143,9 +141,48 @@ class Detector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _outcomes(self, source: Iterable[Any], rules: Selection, keep_images: bool, rgb: bool) -> Outcomes:
+        """For each picture in order, its result or what is wrong with it."""
+        backend = self.backend
+        is_list, is_live = isinstance(source, list | tuple), isinstance(source, LiveSource)
+        is_decoded_here = isinstance(source, VideoFile | LiveSource)  # these give a new BGR array for each frame
+        rgb = rgb and not is_decoded_here
+        # Reading ahead of a live source would only make its frames older.
+        in_turn = is_live or (isinstance(source, list | tuple) and len(source) < SHORT_LIST)
+        # A GPU frame is accepted on the thread that made it: the caller's for a list, and the reader's otherwise.
+        pictures: Iterable[Any] = (_or_error(self._accept, picture, rgb) for picture in source)
+        if is_list:
+            pictures = list(pictures)
+        is_callers = not (is_list or is_decoded_here)  # such a source may refill one buffer, or block
+        work = batches(pictures, 1 if is_live else backend.best_batch, is_callers, keep_images)
+        job = partial(self._run_batch, rules=rules, rgb=rgb, keep_images=keep_images, side_by_side=not in_turn)
+        if in_turn:
+            results = (job(batch, lambda: None) for batch in work)
+        else:
+            results = overlapped(job, work, backend.workers + 1, may_block=is_callers)
+        with closing(results):
+            for outcomes in results:
+                yield from outcomes
+
+    def _with_every_page(self, outcomes: Outcomes, rules: Selection, keep_images: bool) -> Outcomes:
+        """Files of several pages are found as they are decoded, so that ordinary files are opened only once."""
+        with closing(outcomes):
+            for outcome in outcomes:
+                if isinstance(outcome, SeveralPages) and outcome.path:
+                    yield from self._page_outcomes(outcome.path, rules, keep_images)
+                else:
+                    yield outcome
+
+    def _page_outcomes(self, path: str, rules: Selection, keep_images: bool) -> Outcomes:
+        pages = pages_or_errors(path, self.manifest.channels, self._bits)
+        with closing(self._outcomes(pages, rules, keep_images, rgb=False)) as outcomes:
+            for page, outcome in enumerate(outcomes):
+                yield replace(outcome, path=path, page=page) if isinstance(outcome, Detections) else outcome
+
     def _accept(self, picture: Any, rgb: bool) -> Any:
         return self.backend.accept(picture, rgb) or picture
 
+    @between_forks()
     def _load(self, picture: Any, rgb: bool) -> Any:
         if isinstance(picture, DeviceFrame | DeployError):
             return picture
@@ -173,6 +210,7 @@ class Detector:
             outcomes[index] = found
         return outcomes
 
+    @between_forks()
     def _detect(
         self,
         images: list[Any],
@@ -227,10 +265,10 @@ def _open_source(frames: Iterable[Any] | PathLike) -> Iterable[Any]:
 
 
 def _or_error(step: Callable[..., Any], *arguments: Any) -> Any:
-    """The step's result, or what is wrong with its image. A failing GPU is no fault of one image, so that raises."""
+    """The step's result, or what is wrong with its image. Errors that every later image would meet too raise."""
     try:
         return step(*arguments)
-    except DeviceError:
+    except (DeviceError, DetectorClosed):
         raise
     except DeployError as error:
         return error

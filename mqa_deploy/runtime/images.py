@@ -1,6 +1,7 @@
 """Pictures as they come -> uint8 [height, width, channels], BGR or grey."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import PathLike, existing_file
 from mqa_deploy.runtime.bit_depth import StatedDepth, check_bits
+from mqa_deploy.runtime.forks import between_forks
 from mqa_deploy.runtime.image_files import Encoded, ImageFile, pages_in
 from mqa_deploy.runtime.image_headers import BITS_PER_SAMPLE, ORIENTATION, Page, tiff_page
 from mqa_deploy.runtime.pixels import MAX_PIXELS as MAX_PIXELS
@@ -18,9 +20,14 @@ from mqa_deploy.runtime.pixels import check_size as check_size
 
 MAX_FILE_BYTES = 512 << 20
 
+# A PIL image reads its file on first use, so two threads must not use the same one at once.
+_PIL_LOCKS = [threading.Lock() for _ in range(61)]
+
 
 class SeveralPages(DeployError):
     """A file holds several pages where one image was expected."""
+
+    path: str | None = None
 
 
 class DeviceFrame(NamedTuple):
@@ -48,13 +55,14 @@ def load_image(picture: Any, channels: int = 3, rgb: bool = False, bits: int | N
     if isinstance(picture, np.ndarray):
         return from_array(picture, Reading("The array", channels, bits), rgb)
     if (path := path_of(picture)) is not None:
-        return _only_page(_read(path), Reading(path, channels, bits))
+        return _only_page(_read(path), Reading(path, channels, bits), path)
     if isinstance(picture, Encoded):
         return _only_page(picture, Reading("The bytes object", channels, bits))
     from PIL import Image
 
     if isinstance(picture, Image.Image):
-        return _current_page(picture, Reading("The PIL image", channels, bits))
+        with between_forks(), _PIL_LOCKS[id(picture) % len(_PIL_LOCKS)]:
+            return _current_page(picture, Reading("The PIL image", channels, bits))
     raise DeployError(
         f"Got a {type(picture).__name__} as a picture; expected a path, encoded bytes, a PIL image or a NumPy array."
         + (" cv2.imread and VideoCapture.read give None when they fail." if picture is None else "")
@@ -116,13 +124,15 @@ def _read(path: PathLike) -> bytes:
         return file.read()
 
 
-def _only_page(data: Encoded, reading: Reading) -> np.ndarray:
+def _only_page(data: Encoded, reading: Reading, path: str | None = None) -> np.ndarray:
     file = ImageFile(data, reading.name)
     if len(file.pages) > 1:
-        raise SeveralPages(
+        error = SeveralPages(
             f"{reading.name} holds {len(file.pages)} pages or frames; expected one image. "
             "Give its path to Detector.stream or to predict, which read them all, or save each as a file of its own."
         )
+        error.path = path
+        raise error
     return file.decode(file.pages[0], reading)
 
 

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mqa_deploy import DeployError
+from mqa_deploy import DeployError, Detector
+from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.runtime.images import load_image, page_count, picture_size, read_pages
+from tests.support.compare import assert_identical
 from tests.support.image_files import tiff
 
 PAGES = [draw_scene(np.random.default_rng(seed), 160, 224).image for seed in range(20, 24)]
@@ -93,3 +95,34 @@ def test_a_stack_that_is_cut_short_gives_its_whole_pages_and_then_an_error(tmp_p
     assert np.array_equal(next(pages), PAGES[0])
     with pytest.raises(DeployError, match=r"Page 2 of .* damaged"):
         next(pages)
+
+
+@pytest.mark.parametrize("others", [1, 9])
+def test_a_path_or_folder_gives_a_result_for_every_page(tmp_path, others):
+    stack = saved(tmp_path / "1.tif")
+    singles = [written(tmp_path / f"{2 * index}.tiff", tiff(SMALL)) for index in range(others)]
+    with Detector(ONNX) as detect:
+        expected = [detect(page) for page in PAGES]
+    with Detector(ONNX, rgb=True) as detect:
+        in_folder, alone = detect(tmp_path), list(detect.stream(stack, keep_images=True))
+    assert [found.path for found in in_folder] == sorted(map(str, singles + [stack] * 4))
+    assert [found.page for found in in_folder] == [None, 0, 1, 2, 3] + [None] * (others - 1)
+    for index, found in enumerate(alone):
+        assert_identical(found, expected[index])
+        assert_identical(in_folder[1 + index], expected[index])
+        assert np.array_equal(found.image, PAGES[index]) and found.to_dict()["page"] == index
+
+
+def test_where_one_result_is_due_several_pages_are_refused(tmp_path):
+    stack = saved(tmp_path / "a.tif")
+    with Detector(ONNX) as detect:
+        for pictures in (stack, [PAGES[0], stack]):
+            with pytest.raises(DeployError, match="holds 4 pages"):
+                detect(pictures)
+
+
+def test_an_unreadable_page_costs_no_other(tmp_path):
+    stack, errors = written(tmp_path / "a.tif", tiff(PAGES[0], (PAGES[1], {273: 1 << 30}), PAGES[2])), []
+    with Detector(ONNX) as detect:
+        assert [found.page for found in detect.stream(stack, on_error=errors.append)] == [0, 2]
+    assert [str(error)[:6] for error in errors] == ["Page 2"]

@@ -6,12 +6,15 @@ from mqa_deploy.errors import DeployError
 from mqa_deploy.files import PathLike, existing_file
 from mqa_deploy.runtime.artefacts import CpuEngine, TensorRTEngine, kind_of
 from mqa_deploy.runtime.backends.base import Backend, Placing
+from mqa_deploy.runtime.forks import check_gpu_is_ours
 
 __all__ = ["Backend", "Placing", "open_backend"]
 
 
 def open_backend(path: PathLike, placing: Placing) -> Backend:
     kind = kind_of(path)
+    if kind == "tensorrt" or placing.gpu is not None:
+        check_gpu_is_ours()
     if kind == "onnx":
         from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 

@@ -5,7 +5,8 @@ import json
 import math
 import tempfile
 from collections import Counter
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from mqa_deploy.extras import install_command, require
 from mqa_deploy.offline_cores import check_onnxruntime_can_start
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
 from mqa_deploy.runtime.decode import Candidates
+from mqa_deploy.runtime.forks import Reopened, between_forks
 from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, METADATA_KEY, Canvas, Manifest
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, manifest_from_metadata, to_network_input
 
@@ -33,7 +35,7 @@ def open_session(model: bytes | str, placing: Placing, options: Any = None) -> A
     options.log_severity_level = 4
     # Its integer kernels would round and saturate in their own way; a Q/DQ graph must be run as written.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.intra_op_num_threads = placing.threads or 0
+    options.intra_op_num_threads = placing.library_threads or 0
     providers: list[Any] = ["CPUExecutionProvider"]
     if placing.gpu is not None and CUDA_PROVIDER in ort.get_available_providers():
         providers.insert(0, (CUDA_PROVIDER, {"device_id": placing.gpu, "use_tf32": 0}))
@@ -72,31 +74,41 @@ class UltralyticsRunner(OnnxRuntimeRunner):
         return candidates_from_output(self._decoded[index], self.manifest, 1 / (1 + math.exp(-self.logit_floor)))
 
 
+class LoadedModel:
+    """Everything that keeps ONNX Runtime's threads alive."""
+
+    def __init__(self, model: bytes, placing: Placing) -> None:
+        self.session = open_session(model, placing)
+        self.pools: RecentCache[Pool[Runner]] = RecentCache(CACHED_SHAPES)
+
+
 class OnnxRuntimeBackend(Backend):
     workers = 2
 
     def __init__(self, model: bytes, placing: Placing, origin: str = "the model") -> None:
+        self.gpu = placing.gpu
+        self._loaded = Reopened(partial(LoadedModel, model, placing), survives_forks=self.gpu is None)
         try:
-            self._session = open_session(model, placing)
+            with between_forks():
+                metadata = self._loaded.get().session.get_modelmeta().custom_metadata_map
+                self._input_name, input_shape = _first_input(self._loaded.get().session)
         except DeployError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise DeployError(
                 f"{origin} is truncated, damaged or not an ONNX model ({brief(error)}). Copy or export it again."
             ) from error
-        metadata = self._session.get_modelmeta().custom_metadata_map
         self._model, self._placing, self._is_ours = model, placing, METADATA_KEY in metadata
         if self._is_ours:
             self.manifest = Manifest.from_json(metadata[METADATA_KEY], origin)
         else:
-            self.manifest = manifest_from_metadata(metadata, self._session.get_inputs()[0].shape, origin)
+            self.manifest = manifest_from_metadata(metadata, input_shape, origin)
         self.description = f"ONNX Runtime {ort.__version__} on {placing.device or 'cpu'}, {self.manifest.precision}"
-        self._pools: RecentCache[Pool[Runner]] = RecentCache(CACHED_SHAPES)
 
-    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
-        shape = self.manifest.input_shape(canvas, batch)
-        make = partial(OnnxRuntimeRunner if self._is_ours else UltralyticsRunner, self.manifest, self._session, shape)
-        return self._pools.get(shape, lambda: Pool(make, self.workers)).borrow()
+    @contextmanager
+    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> Iterator[Runner]:
+        with between_forks(), self._pool(self.manifest.input_shape(canvas, batch)).borrow() as runner:
+            yield runner
 
     def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
         options, totals = ort.SessionOptions(), Counter[tuple[str, str]]()
@@ -115,11 +127,21 @@ class OnnxRuntimeBackend(Backend):
         return run_exposed(require("onnx").load_from_string(self._model), self._feed(images))
 
     def close(self) -> None:
-        self._pools.clear()
-        self._session = None
+        self._loaded.close()
+
+    def _pool(self, shape: tuple[int, ...]) -> Pool[Runner]:
+        loaded = self._loaded.get()
+        make = partial(OnnxRuntimeRunner if self._is_ours else UltralyticsRunner, self.manifest, loaded.session, shape)
+        return loaded.pools.get(shape, lambda: Pool(make, self.workers))
 
     def _feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        return {self._session.get_inputs()[0].name: images if self._is_ours else to_network_input(images)}
+        return {self._input_name: images if self._is_ours else to_network_input(images)}
+
+
+def _first_input(session: Any) -> tuple[str, list[Any]]:
+    """Its name and shape, copied, since the library's own description keeps the session alive."""
+    entry = session.get_inputs()[0]
+    return entry.name, entry.shape
 
 
 def run_exposed(model: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -2,8 +2,9 @@
 
 import io
 import warnings
-from contextlib import AbstractContextManager, suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,27 @@ from mqa_deploy.files import sha256
 from mqa_deploy.runtime.artefacts import CpuEngine
 from mqa_deploy.runtime.backends import disk_cache
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
+from mqa_deploy.runtime.forks import Reopened, before_next_fork, between_forks
 from mqa_deploy.runtime.manifest import BOXES, LOGITS, Canvas, Manifest
 
 ov = require("openvino")
 
 CACHED_SHAPES = 24
+
+
+def open_core() -> Any:
+    before_next_fork(_end_worker_threads)
+    return ov.Core()
+
+
+def _end_worker_threads() -> None:
+    """OpenVINO's workers outlive its models. On request they end with the last Core, if that has compiled something."""
+    core, value = ov.Core(), ov.opset13.parameter([1], np.float32)
+    core.set_property({"FORCE_TBB_TERMINATE": True})
+    core.compile_model(ov.Model(ov.opset13.relu(value), [value]), "CPU")
+    del core
+    # If the app has a Core of its own, the request still stands, and the child would wait for threads that it lacks.
+    ov.Core().set_property({"FORCE_TBB_TERMINATE": False})
 
 
 def has_bf16(core: Any) -> bool:
@@ -34,7 +51,8 @@ def int8_saturates() -> bool:
     inputs = ops.fake_quantize(pixels, *levels[:2] * 2, 256)
     weights = ops.fake_quantize(ops.constant(np.full((16, 64, 1, 1), 127, np.float32)), *levels[2:] * 2, 255)
     model = ov.Model(ops.convolution(inputs, weights, [1, 1], [0, 0], [0, 0], [1, 1]), [pixels])
-    result = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(np.full(shape, 255, np.float32))
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    result = open_core().compile_model(model, "CPU", settings)(np.full(shape, 255, np.float32))
     return bool(result[0].min() < 0.99 * 64 * 255 * 127)
 
 
@@ -60,14 +78,23 @@ class OpenVinoRunner(Runner):
         return self._results
 
 
+class CompiledModels:
+    """Everything that keeps OpenVINO's threads alive."""
+
+    def __init__(self, shapes: int) -> None:
+        self.pools: RecentCache[Pool[Runner]] = RecentCache(shapes)
+        self.core = open_core()
+
+
 class OpenVinoBackend(Backend):
+    @between_forks()
     def __init__(self, engine: CpuEngine, placing: Placing, on_trial: bool = False) -> None:
         """An engine `on_trial` meets each shape once, in turn, so what it compiles is not kept."""
         if placing.gpu is not None:
             raise DeployError(f"A cpu engine cannot run on {placing.device}. Use a TensorRT engine or the .onnx.")
         self.manifest = engine.manifest
         self._engine, self._placing, self._cache_on_disk = engine, placing, not on_trial
-        self._core = ov.Core()
+        self._models = Reopened(partial(CompiledModels, 2 if on_trial else CACHED_SHAPES))
         self._float_type = self.manifest.build.get("float_type", "f32")
         if self._float_type == "bf16" and not has_bf16(self._core):
             warnings.warn("This engine was built for bf16, which this CPU lacks: it will use fp32.", stacklevel=4)
@@ -78,23 +105,28 @@ class OpenVinoBackend(Backend):
         self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on cpu, {precision}"
         self.workers = min(placing.cores, 16)
         self._identity = sha256(engine.xml) + sha256(engine.weights)
-        self._pools: RecentCache[Pool[Runner]] = RecentCache(2 if on_trial else CACHED_SHAPES)
+
+    @property
+    def _core(self) -> Any:
+        return self._models.get().core
 
     @property
     def best_batch(self) -> int:
         return 1  # a batch outgrows the CPU's caches, and would leave the other streams idle
 
-    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
+    @contextmanager
+    def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> Iterator[Runner]:
         shape, streams = self.manifest.input_shape(canvas, batch), self.workers if overlapped else 1
 
         def make_pool() -> Pool[Runner]:
             manifest, compiled = self.manifest, self._compiled(shape, streams)
             return Pool(lambda: OpenVinoRunner(manifest, compiled), streams)
 
-        return self._pools.get((shape, streams), make_pool).borrow()
+        with between_forks(), self._models.get().pools.get((shape, streams), make_pool).borrow() as runner:
+            yield runner
 
     def close(self) -> None:
-        self._pools.clear()
+        self._models.close()
 
     def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
         compiled = self._core.compile_model(self._read(images.shape), "CPU", {**self._settings(), "PERF_COUNT": True})
@@ -127,8 +159,8 @@ class OpenVinoBackend(Backend):
 
     def _settings(self, streams: int = 1) -> dict[str, Any]:
         settings = {"INFERENCE_PRECISION_HINT": self._float_type, "NUM_STREAMS": streams, "ENABLE_CPU_PINNING": False}
-        if self._placing.threads:
-            settings["INFERENCE_NUM_THREADS"] = self._placing.threads
+        if threads := self._placing.library_threads:
+            settings["INFERENCE_NUM_THREADS"] = threads
         return settings
 
     def _compiled(self, shape: tuple[int, ...], streams: int) -> Any:
