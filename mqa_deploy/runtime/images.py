@@ -111,16 +111,16 @@ def picture_size(path: os.PathLike[str]) -> tuple[int, int]:
 
 
 @contextmanager
-def _opened(path: PathLike) -> Iterator[IO[bytes]]:
+def _opened(path: PathLike, buffering: int = -1) -> Iterator[IO[bytes]]:
     try:
-        with existing_file(path, "an image file", MAX_FILE_BYTES).open("rb") as file:
+        with existing_file(path, "an image file", MAX_FILE_BYTES).open("rb", buffering) as file:
             yield file
     except OSError as error:
         raise DeployError(f"Could not read {path}: {error.strerror}.") from error
 
 
 def _read(path: PathLike) -> bytes:
-    with _opened(path) as file:
+    with _opened(path, buffering=0) as file:
         return file.read()
 
 

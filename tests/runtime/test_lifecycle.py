@@ -3,6 +3,9 @@
 import io
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from PIL import Image
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
+from mqa_deploy.runtime.backends.openvino import OpenVinoRunner
 from mqa_deploy.runtime.images import load_image
 from tests.support import lifecycle
 from tests.support.compare import assert_identical
@@ -84,3 +88,18 @@ def test_threads_may_share_a_pil_image_that_is_not_yet_read():
         for _ in range(4):
             for found in detect.stream([Image.open(io.BytesIO(data))] * 8, keep_images=True):
                 assert np.array_equal(found.image, load_image(data))
+
+
+def test_two_threads_never_ask_openvino_for_their_first_arrays_together():
+    """It deadlocks when they do, but too rarely to test with the real library."""
+    meeting, met, compiled = threading.Barrier(2), [], Mock()
+
+    def get_input_tensor():
+        with suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(0.5))
+        return Mock()
+
+    compiled.create_infer_request().get_input_tensor = get_input_tensor
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(OpenVinoRunner, [None] * 2, [compiled] * 2))
+    assert not met

@@ -1,6 +1,7 @@
 """Runs a cpu engine with OpenVINO, compiled for each input shape in use."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,9 @@ from mqa_deploy.runtime.manifest import BOXES, LOGITS, Canvas, Manifest
 ov = require("openvino")
 
 CACHED_SHAPES = 24
+
+# The first `Tensor.data` in a process gives up the GIL while it holds a C++ lock. A second thread would deadlock it.
+_first_view_lock = threading.Lock()
 
 
 def open_core() -> Any:
@@ -70,8 +74,9 @@ class OpenVinoRunner(Runner):
     def __init__(self, manifest: Manifest, compiled: Any) -> None:
         super().__init__(manifest)
         self.request = compiled.create_infer_request()
-        self.images = self.request.get_input_tensor().data
-        self._results = (self.request.get_tensor(BOXES).data, self.request.get_tensor(LOGITS).data)
+        with _first_view_lock:
+            self.images = self.request.get_input_tensor().data
+            self._results = (self.request.get_tensor(BOXES).data, self.request.get_tensor(LOGITS).data)
 
     def infer(self) -> Outputs:
         self.request.infer(share_outputs=True)
