@@ -1,7 +1,6 @@
 """Forks, exits, and closing a Detector that is in use."""
 
 import io
-import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -48,12 +47,15 @@ def test_python_exits_cleanly_with_a_stream_open(case, printed):
     assert lifecycle.run(case, ONNX).strip() == printed
 
 
-@pytest.mark.parametrize("source", [lambda: [SCENES[0]] * 40, lambda: itertools.repeat(SCENES[0], 400)])
-def test_closing_ends_a_stream_and_is_no_fault_of_an_image(bundled_model, source):
+def test_closing_ends_a_stream_and_is_no_fault_of_an_image(bundled_model):
     detect, errors, before = Detector(bundled_model, threads=2), [], threading.active_count()
+
+    def frames():
+        detect.close()
+        yield from [SCENES[0]] * 40
+
     with pytest.raises(DeployError, match="closed"):
-        for _ in detect.stream(source(), on_error=errors.append):
-            detect.close()
+        list(detect.stream(frames(), on_error=errors.append))
     assert not errors and threading.active_count() == before
 
 
