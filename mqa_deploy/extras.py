@@ -8,6 +8,7 @@ from types import ModuleType
 from mqa_deploy.errors import DeployError, brief
 
 EXTRA_FOR_MODULE = {
+    "av": "",  # part of every install
     "cuda": "cuda",
     "cv2": "opencv",
     "faster_coco_eval": "build",
@@ -35,7 +36,8 @@ def install_command(extra: str) -> str:
         release = re.search(r"R(\d+)", JETSON_RELEASE.read_text())
         jetpack = "jetpack7" if release and int(release[1]) >= FIRST_RELEASE_OF_JETPACK_7 else "jetpack6"
         extra = f"{jetpack}-run" if extra == "cuda" else jetpack
-    return f'pip install ".[{extra}]" (in your mqa-deploy checkout)'
+    target = f'".[{extra}]"' if extra else "."
+    return f"pip install {target} (in your mqa-deploy checkout)"
 
 
 def explain_import_error(error: ImportError) -> DeployError:
