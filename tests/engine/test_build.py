@@ -76,6 +76,14 @@ def test_a_window_block_has_one_copy_in_one_fused_kernel_and_one_copy_out(rtx, b
     assert letters.strip("-").replace("C", "") in ("-A-", "A-", "-A", "A"), letters
 
 
+def test_one_window_on_one_image_is_fused_after_an_earlier_fold(rtx):
+    shape, net = (1, 64, 7, 7), randomised(between_convs(MobileMQA(64, 64), 64))
+    model = optimize(optimize(to_onnx(net, shape), "onnxruntime").model, "tensorrt").model
+    half = to_fp16(model, [{"x": np.ones(shape, np.float32)}]).model
+    (kernels,) = Builder(SM86).build(half, [], "fp16", (), silent).kernels
+    assert sum(kernel.is_attention for kernel in kernels) == 1
+
+
 def test_bad_options_are_refused_before_any_work(rtx, onnx_file, tmp_path):
     for arguments, cause in [
         ({"tensorrt": TensorRTOptions(sm=87)}, "on that device"),

@@ -10,8 +10,8 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.attention import match_attention, result_view
-from mqa_deploy.graph_opt.dims import at_most, product
+from mqa_deploy.graph_opt.attention import Attention, match_attention, result_view
+from mqa_deploy.graph_opt.dims import Dim, at_most, divides, product
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.realise import realise
 from mqa_deploy.graph_opt.tracing import whole
@@ -38,6 +38,10 @@ def _rewrite(editor: Editor, node: ir.Node, for_tensorrt: bool) -> bool:
     if folds_heads:
         queries = queries.transpose(SWAP_HEADS_AND_TOKENS).reshape((groups, 1, tokens * heads, width))
         keys, values = keys.slice(1, 0, 1), values.slice(1, 0, 1)
+    unfolded_heads = _heads_among_rows(attention) if for_tensorrt else 1
+    if unfolded_heads != 1:
+        queries = queries.reshape((1, tokens // unfolded_heads, unfolded_heads, width)).transpose(SWAP_HEADS_AND_TOKENS)
+        keys, values = (view.broadcast((1, unfolded_heads, *view.shape[2:])) for view in (keys, values))
     if for_tensorrt and at_most(width, value_width):
         queries, keys = queries.pad(3, 0, value_width - width), keys.pad(3, 0, value_width - width)
 
@@ -53,8 +57,18 @@ def _rewrite(editor: Editor, node: ir.Node, for_tensorrt: bool) -> bool:
     result = whole(editor, output)
     if folds_heads:
         result = result.reshape((groups, tokens, heads, value_width)).transpose(SWAP_HEADS_AND_TOKENS)
+    if unfolded_heads != 1:
+        result = result.transpose(SWAP_HEADS_AND_TOKENS)
     editor.replace(attention.output, realise(editor, result_view(editor, attention, result)))
     return True
+
+
+def _heads_among_rows(attention: Attention) -> Dim:
+    """In a batch of one, how many heads an earlier fold made into rows. Rows are independent, so it can be undone."""
+    rows, keys = attention.queries.shape[-2], attention.keys.shape[-2]
+    if product(attention.batch) != 1 or attention.biases or not divides(keys, rows):
+        return 1
+    return rows // keys if isinstance(rows // keys, int) else 1
 
 
 PASS = Pass("lower attention", {"Softmax"}, partial(_rewrite, for_tensorrt=False))
