@@ -31,6 +31,6 @@ def shape_ranges(manifest: Manifest, options: TensorRTOptions) -> list[ShapeRang
         manifest.check_canvas(canvas)
     bounds = [(canvas, canvas) for canvas in tuned]
     if not manifest.fixed_canvas:
-        bounds.append(((manifest.step, manifest.step), manifest.imgsz))
+        bounds.append((manifest.valid_shapes.smallest, manifest.valid_shapes.largest))
     shape, most = manifest.input_shape, manifest.max_batch
     return [(shape(low), shape(high, most), shape(high, most)) for low, high in bounds]

@@ -1,15 +1,29 @@
-"""Sizes that depend on the input's shape.
+"""Sizes that depend on the input's shape, and proven facts about them.
 
-A varying size is kept as its values over thousands of sampled input shapes, with a recipe that computes it in the
-graph. Equality and divisibility are read off the samples, so padding, rounding and strides need no algebra.
+A varying size holds its value at each of a list of input shapes, and a recipe that computes it in the graph. If the
+list holds every valid input shape, a fact is proven by trying them all. If it is only a sample, it can refute a fact
+but never prove one, and the proof comes from `algebra`. Either way, False and `!=` mean "not proven".
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from mqa_deploy.graph_opt.algebra import Algebra
+from mqa_deploy.graph_opt.polynomial import Polynomial
+
+# No axis is this long. Exporters write this number, or a larger one, for "to the end".
+ENDLESS = 2**31 - 1
+
+
+class Invalid(Exception):
+    """The graph cannot run at some of the listed input shapes. `valid` marks the others."""
+
+    def __init__(self, valid: Any) -> None:
+        self.valid = valid
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -33,16 +47,20 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Less": np.less,
     "Greater": np.greater,
     "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
     "Where": np.where,
     "Cast": lambda value, dtype: np.asarray(value).astype(dtype),
 }
 
 
 class Sym:
-    """A varying number. Two with the same samples are one object, so `==` means equal at every input shape."""
+    """A varying number. Two that are proven equal are one object, so `==` means equal at every input shape."""
 
-    def __init__(self, table: "SymTable", samples: np.ndarray, op: str, args: tuple[Any, ...], cost: int) -> None:
-        self.table, self.samples, self.op, self.args, self.cost = table, samples, op, args, cost
+    def __init__(self, table: "SymTable", samples: np.ndarray, form: Any, op: str, args: tuple[Any, ...]) -> None:
+        self.table, self.samples, self.form, self.op, self.args = table, samples, form, op, args
+        self.cost: int = 1 + sum(arg.cost for arg in args if isinstance(arg, Sym))
 
     def __add__(self, other: "Dim") -> "Dim":
         return compute("Add", self, other)
@@ -74,19 +92,57 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 class SymTable:
-    """Gives each distinct run of samples one Sym, which keeps the cheapest recipe seen."""
+    """Gives each distinct size one Sym, which keeps the cheapest recipe seen.
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[str, bytes], Sym] = {}
+    Without an algebra, the samples must cover every valid input shape.
+    """
 
-    def intern(self, samples: np.ndarray, op: str, args: tuple[Any, ...]) -> Any:
-        if (samples == samples[0]).all():
-            return samples[0].item()
-        cost = 1 + sum(arg.cost for arg in args if isinstance(arg, Sym))
-        sym = self._known.setdefault((samples.dtype.char, samples.tobytes()), Sym(self, samples, op, args, cost))
-        if cost < sym.cost:
-            sym.op, sym.args, sym.cost = op, args, cost
-        return sym
+    def __init__(self, algebra: Algebra | None) -> None:
+        self.algebra = algebra
+        self.is_learning = True
+        """Whether what a node requires may be taken as a fact. That holds for the given graph, not for our edits."""
+        self._known: dict[Hashable, Sym] = {}
+
+    def side(self, name: str, samples: np.ndarray, source: tuple[Any, int]) -> Dim:
+        """The length of an input's axis. `source` is that input and axis."""
+        return self._intern(Sym(self, samples, self.algebra and self.algebra.side(name), "Shape", source))
+
+    def result(self, samples: np.ndarray, op: str, args: tuple[Any, ...]) -> Any:
+        form = self.algebra and _form_of_result(self.algebra, op, args)
+        return self._intern(Sym(self, samples, form, op, args))
+
+    def _intern(self, new: Sym) -> Any:
+        is_constant = new.form.is_constant if self.algebra else (new.samples == new.samples[0]).all()
+        if is_constant:
+            return new.samples[0].item()
+        identity = new.form if self.algebra else new.samples.tobytes()
+        known = self._known.setdefault((new.samples.dtype.char, identity), new)
+        if new.cost < known.cost:
+            known.op, known.args, known.cost = new.op, new.args, new.cost
+        return known
+
+
+def _form(dim: Any) -> Polynomial:
+    return dim.form if isinstance(dim, Sym) else Polynomial.of(int(dim))
+
+
+def _kind(arg: Any) -> str:
+    """NumPy's letter for a Sym, a number, or the type that a Cast makes."""
+    return arg.kind if isinstance(arg, np.dtype) else np.asarray(samples_of(arg)).dtype.kind
+
+
+def _form_of_result(algebra: Algebra, op: str, args: tuple[Any, ...]) -> Polynomial:
+    kinds = set(map(_kind, args))
+    if op == "Cast" and len(kinds) == 1 and kinds != {"f"}:
+        return _form(args[0])
+    if op != "Cast" and kinds <= {"i", "b"}:
+        return algebra.apply(op, *map(_form, args))
+    # Floats round, so the rules of integers do not hold for them.
+    return algebra.opaque(op, *(arg.form if isinstance(arg, Sym) else repr(arg) for arg in args))
+
+
+def _table_of(*args: Any) -> SymTable | None:
+    return next((arg.table for arg in args if isinstance(arg, Sym)), None)
 
 
 def samples_of(dim: Any) -> Any:
@@ -95,10 +151,12 @@ def samples_of(dim: Any) -> Any:
 
 def compute(op: str, *args: Any) -> Any:
     """Apply an ONNX operator to plain numbers and Syms."""
+    if op == "Where" and not isinstance(args[0], Sym):
+        return args[1] if args[0] else args[2]
     with np.errstate(all="ignore"):
         result = np.asarray(ARITHMETIC[op](*map(samples_of, args)))
-    table = next((arg.table for arg in args if isinstance(arg, Sym)), None)
-    return result.item() if table is None else table.intern(result, op, args)
+    table = _table_of(*args)
+    return result.item() if table is None else table.result(result, op, args)
 
 
 def remainder(a: Dim, b: Dim) -> Dim:
@@ -125,15 +183,40 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def divides(divisor: Dim, dim: Dim) -> bool:
-    return at_most(1, divisor) and not np.any(samples_of(dim) % samples_of(divisor))
+    if not at_most(1, divisor) or np.any(samples_of(dim) % samples_of(divisor)):
+        return False
+    table = _table_of(divisor, dim)
+    return table is None or table.algebra is None or divmod(_form(dim), _form(divisor))[1] == 0
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    return bool(np.all(samples_of(a) <= samples_of(b)))
+    if not np.all(samples_of(a) <= samples_of(b)):
+        return False
+    table = _table_of(a, b)
+    return table is None or table.algebra is None or table.algebra.at_most(_form(a), _form(b))
+
+
+def require(valid: Any) -> None:
+    """State at which of the listed input shapes a node runs."""
+    if not np.all(valid):
+        raise Invalid(valid)
+
+
+def require_equal(a: Dim, b: Dim) -> None:
+    """State that a node runs only where two sizes are equal, which later proofs may then use."""
+    require(samples_of(a) == samples_of(b))
+    if (table := _table_of(a, b)) and table.algebra and table.is_learning:
+        table.algebra.learn_equal(_form(a), _form(b))
+
+
+def require_at_most(a: Dim, b: Dim) -> None:
+    require(samples_of(a) <= samples_of(b))
+    if (table := _table_of(a, b)) and table.algebra and table.is_learning:
+        table.algebra.learn_at_most(_form(a), _form(b))
 
 
 def magnitude(dim: Dim) -> float:
-    """A sort key that agrees with `at_most`."""
+    """A typical value, for estimates. It proves nothing."""
     return float(np.mean(samples_of(dim)))
 
 
@@ -141,6 +224,8 @@ def slice_bounds(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
     """A forward slice's bounds, counted from the front and clamped to the axis."""
 
     def resolve(index: Dim) -> Dim:
+        if isinstance(index, int) and abs(index) >= ENDLESS:
+            return size if index > 0 else 0
         from_front = compute("Where", compute("Less", index, 0), compute("Min", index, 0) + size, index)
         return compute("Min", compute("Max", from_front, 0), size)
 

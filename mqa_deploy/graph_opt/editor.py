@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from mqa_deploy.graph_opt.dims import Dim, Shape, Sym
+from mqa_deploy.graph_opt.dims import Dim, Shape, Sym, at_most
+from mqa_deploy.graph_opt.input_sizes import input_sizes
 from mqa_deploy.graph_opt.nodes import VIEW_OPS, Declined, constant, op_of, operands
 from mqa_deploy.graph_opt.shape_rules import Unknown
 from mqa_deploy.graph_opt.shapes import Shapes
@@ -50,7 +51,7 @@ class Editor:
 
     @cached_property
     def shapes(self) -> Shapes:
-        return Shapes(self.graph)
+        return Shapes(self.graph, input_sizes(self.model))
 
     def run(self, step: Pass) -> PassReport:
         report = PassReport(step.name)
@@ -129,6 +130,8 @@ class Editor:
         source = self.shape(value)
         if source == tuple(shape):
             return value
+        if not all(at_most(1, dim) for dim in shape):  # Reshape would take a 0 for "copy this axis"
+            raise Declined("the tensor can be empty")
         target = [0 if isinstance(dim, Sym) and source[i : i + 1] == (dim,) else dim for i, dim in enumerate(shape)]
         if sum(isinstance(dim, Sym) for dim in target) == 1:
             target = [-1 if isinstance(dim, Sym) else dim for dim in target]

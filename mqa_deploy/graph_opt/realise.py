@@ -1,15 +1,14 @@
 """Turning a view back into nodes that move as little data as they can."""
 
 from dataclasses import replace
-from math import inf
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import Dim, at_most, divides, magnitude, product, remainder
+from mqa_deploy.graph_opt.dims import Dim, at_most, divides, product, remainder
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import POINTWISE, Declined, only_reader, op_of, operands
 from mqa_deploy.graph_opt.tracing import whole
-from mqa_deploy.graph_opt.views import Run, View, length, strides_of
+from mqa_deploy.graph_opt.views import Run, View, length, memory_order, strides_of
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 MAX_RANK = 8  # TensorRT's limit
@@ -106,7 +105,7 @@ def _move_runs(editor: Editor, view: View) -> ir.Value:
     """Reshape the source to one axis for each run, then cut, transpose, repeat and reshape."""
     runs = view.runs
     real = [run for run in runs if run.stride != 0]
-    in_memory = sorted(real, key=lambda run: -magnitude(run.stride))
+    in_memory = [real[index] for index in memory_order(real)]
     if not in_memory or in_memory[-1].stride != 1:
         in_memory.append(Run(1, 1))
     if max(len(in_memory), len(runs)) > MAX_RANK:
@@ -127,7 +126,8 @@ def _move_runs(editor: Editor, view: View) -> ir.Value:
         and replace(view, crops=()).is_whole
     ):
         # One transpose at the result's own rank is what backends absorb into their attention kernels.
-        order = sorted(range(len(shape)), key=lambda i: -magnitude(view.axes[i][0].stride) if view.axes[i] else -inf)
+        single, longer = ([i for i, axis in enumerate(view.axes) if len(axis) == count] for count in (0, 1))
+        order = single + [longer[index] for index in memory_order([view.axes[i][0] for i in longer])]
         return editor.transpose(
             editor.reshape(value, [shape[i] for i in order]), [order.index(i) for i in range(len(shape))]
         )

@@ -1,14 +1,28 @@
 """Output shapes of the operators that do arithmetic on sizes. ONNX's own inference covers the rest."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import Dim, Shape, at_most, compute, product, samples_of, slice_bounds
+from mqa_deploy.graph_opt.dims import (
+    ENDLESS,
+    Dim,
+    Shape,
+    at_most,
+    compute,
+    product,
+    require,
+    require_at_most,
+    require_equal,
+    samples_of,
+    slice_bounds,
+)
 from mqa_deploy.graph_opt.nodes import POINTWISE, attribute
+from mqa_deploy.graph_opt.reshape_rule import reshaped
 
 
 class Fact(NamedTuple):
@@ -21,13 +35,6 @@ class Fact(NamedTuple):
 
 class Unknown(Exception):
     """The shape depends on something that is not known."""
-
-
-class Invalid(Exception):
-    """The graph cannot run at some of the sampled input shapes."""
-
-    def __init__(self, valid: Any) -> None:
-        self.valid = valid
 
 
 class Call:
@@ -67,25 +74,20 @@ class Call:
         return [(axis % rank, pads[index], pads[index + len(axes)]) for index, axis in enumerate(axes)]
 
 
-def _require(valid: Any) -> None:
-    if not np.all(valid):
-        raise Invalid(valid)
-
-
-def _require_equal(a: Dim, b: Dim) -> None:
-    _require(samples_of(a) == samples_of(b))
-
-
 def broadcast(*shapes: Shape) -> Shape:
-    result = []
-    for dims in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
-        size: Dim = 1
-        for dim in dims:
-            a, b = samples_of(size), samples_of(dim)
-            _require((a == b) | (a == 1) | (b == 1))
-            size = dim if size == 1 else compute("Max", size, dim)
-        result.append(size)
-    return tuple(result[::-1])
+    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(reduce(_broadcast_sizes, dims) for dims in columns)[::-1]
+
+
+def _broadcast_sizes(a: Dim, b: Dim) -> Dim:
+    require((samples_of(a) == samples_of(b)) | (samples_of(a) == 1) | (samples_of(b) == 1))
+    if b in (1, a) or at_most(2, a):
+        return a
+    if a == 1 or at_most(2, b):
+        return b
+    if at_most(1, a) and at_most(1, b):
+        return compute("Max", a, b)
+    return compute("Where", compute("Equal", a, 1), b, a)  # an empty axis wins over one of size 1
 
 
 def _elementwise(call: Call) -> list[Shape]:
@@ -103,7 +105,7 @@ def _sliding(call: Call) -> list[Shape]:
     for index, side in enumerate(sides):
         stride, dilation = attribute(node, "strides", ones)[index], attribute(node, "dilations", ones)[index]
         slack = 0 if "SAME" in mode else pads[index] + pads[index + len(sides)] - dilation * (kernel[index] - 1)
-        _require(samples_of(side + slack) > 0)
+        require_at_most(1, side + slack)
         result.append((side + (slack + stride - 1)) // stride)
     return [tuple(result)] * len(node.outputs)
 
@@ -120,12 +122,7 @@ def _resize(call: Call) -> list[Shape]:
 
 
 def _reshape(call: Call) -> list[Shape]:
-    source, copies = call.shape(), not attribute(call.node, "allowzero")
-    target = [source[index] if dim == 0 and copies else dim for index, dim in enumerate(call.numbers(1, []))]
-    if -1 in target:
-        target[target.index(-1)] = product(source) // product(dim for dim in target if dim != -1)
-    _require_equal(product(source), product(target))
-    return [tuple(target)]
+    return [reshaped(call.shape(), call.numbers(1, []), zero_copies=not attribute(call.node, "allowzero"))]
 
 
 def _flatten(call: Call) -> list[Shape]:
@@ -136,9 +133,12 @@ def _flatten(call: Call) -> list[Shape]:
 def _concat(call: Call) -> list[Shape]:
     columns = list(zip(*(call.shape(index) for index in range(len(call.facts))), strict=True))
     axis = attribute(call.node, "axis") % len(columns)
+    may_be_empty = not all(at_most(1, dim) for dims in columns for dim in dims)
     for dims in columns[:axis] + columns[axis + 1 :]:
+        if may_be_empty and len(set(dims)) > 1:  # ONNX Runtime skips an empty part, whatever its other sizes
+            raise Unknown
         for dim in dims:
-            _require_equal(dim, dims[0])
+            require_equal(dim, dims[0])
     return [tuple(sum(dims) if index == axis else dims[0] for index, dims in enumerate(columns))]
 
 
@@ -157,11 +157,17 @@ def _slice(call: Call) -> list[Shape]:
         if at_most(1, step):
             first, stop = slice_bounds(start, end, size)
             shape[axis] = (stop - first + (step - 1)) // step
-        elif isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
-            shape[axis] = len(range(size)[start:end:step])
         else:
-            raise Unknown
+            shape[axis] = _backward_length(size, start, end, step)
     return [tuple(shape)]
+
+
+def _backward_length(size: Dim, start: Dim, end: Dim, step: Dim) -> int:
+    if not (isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
+        raise Unknown
+    if start < -size or end >= ENDLESS:  # runtimes clamp these otherwise than Python does
+        raise Unknown
+    return len(range(size)[start:end:step])
 
 
 def _pad(call: Call) -> list[Shape]:
@@ -175,7 +181,7 @@ def _matmul(call: Call) -> list[Shape]:
     left, right = call.shape(0), call.shape(1)
     if min(len(left), len(right)) < 2:
         raise Unknown
-    _require_equal(left[-1], right[-2])
+    require_equal(left[-1], right[-2])
     return [(*broadcast(left[:-2], right[:-2]), left[-2], right[-1])]
 
 
@@ -187,7 +193,8 @@ def _range(call: Call) -> list[Shape]:
 
 
 RULES: dict[str, Callable[[Call], list[Shape]]] = {
-    **dict.fromkeys(POINTWISE | {"Equal", "Greater", "Less", "Mod", "Where", "And", "Or"}, _elementwise),
+    **dict.fromkeys(POINTWISE | {"Equal", "Greater", "Less", "Mod", "Where", "And", "Or", "Xor"}, _elementwise),
+    **dict.fromkeys(("LessOrEqual", "GreaterOrEqual"), _elementwise),
     **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _sliding),
     "Resize": _resize,
     "Reshape": _reshape,

@@ -7,34 +7,47 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import ARITHMETIC, Dim, Sym, SymTable, compute, modulo, product, remainder
+from mqa_deploy.graph_opt.algebra import Algebra
+from mqa_deploy.graph_opt.dims import (
+    ARITHMETIC,
+    Dim,
+    Invalid,
+    Sym,
+    SymTable,
+    compute,
+    modulo,
+    product,
+    remainder,
+    samples_of,
+)
+from mqa_deploy.graph_opt.input_sizes import InputSizes, axis_name
 from mqa_deploy.graph_opt.nodes import POINTWISE, attribute, constant, op_of, operands
-from mqa_deploy.graph_opt.shape_rules import RULES, Call, Fact, Invalid, Unknown
+from mqa_deploy.graph_opt.shape_rules import RULES, Call, Fact, Unknown
 
-SAMPLES = 8192
-# With fewer input shapes that run, two sizes could agree by chance.
-MIN_VALID_SAMPLES = 64
 MAX_CONTENT = 64
+# Learning a fact can reveal another. Stopping early only leaves some unproven.
+MAX_ROUNDS = 16
 KEEPS_TYPE = POINTWISE | {"Conv", "Resize", "Reshape", "Concat", "Split", "Slice", "Pad", "MatMul", "Expand"}
+# Narrower types wrap around or round at ordinary sizes, which we do not follow.
+WIDE_TYPES = {ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL}
+OPPOSITES = {"LessOrEqual": "Greater", "GreaterOrEqual": "Less"}
 
 
 class Shapes:
-    """Facts for a graph's values, over the sampled input shapes at which the graph runs."""
+    """Facts for a graph's values. They hold at every valid input shape at which the graph runs."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
-        self._samples = _sample_sizes(graph)
-        while True:
-            try:
-                self._analyse()
-                return
-            except Invalid as invalid:
-                enough = np.ndim(invalid.valid) and np.count_nonzero(invalid.valid) >= MIN_VALID_SAMPLES
-                if not enough:
-                    self._samples = {}
-                    self._facts = {value: Fact(value.dtype) for value in graph.inputs}
-                    return
-                self._samples = {name: sizes[invalid.valid] for name, sizes in self._samples.items()}
+    def __init__(self, graph: ir.Graph, sizes: InputSizes) -> None:
+        self._graph, self._sizes = graph, sizes
+        self._facts: dict[ir.Value, Fact] = {}
+        algebra = None if sizes.is_complete else Algebra()
+        try:
+            for _ in range(MAX_ROUNDS):
+                known_before = algebra and algebra.facts_learnt
+                self._analyse_where_it_runs(algebra)
+                if algebra is None or algebra.facts_learnt == known_before:
+                    break
+        except Invalid:
+            self._facts = {value: Fact(value.dtype) for value in graph.inputs}
 
     def __getitem__(self, value: ir.Value) -> Fact:
         if value not in self._facts and (array := constant(value)) is not None:
@@ -83,8 +96,17 @@ class Shapes:
             for index in chosen
         ]
 
-    def _analyse(self) -> None:
-        table = SymTable()
+    def _analyse_where_it_runs(self, algebra: Algebra | None) -> None:
+        """Drops the input shapes at which a node cannot run. Raises Invalid if that leaves none."""
+        while True:
+            try:
+                return self._analyse(SymTable(algebra))
+            except Invalid as invalid:
+                if not np.any(invalid.valid):
+                    raise
+                self._sizes = self._sizes.keep(invalid.valid)
+
+    def _analyse(self, table: SymTable) -> None:
         self._facts = {}
         for value in self._graph.inputs:
             if value.shape is None:
@@ -94,13 +116,15 @@ class Shapes:
                 if isinstance(dim, int):
                     shape.append(dim)
                     continue
-                size = table.intern(self._samples[_symbol(value, axis)], "Shape", (value, axis))
+                name = axis_name(value, axis)
+                size = table.side(name, self._sizes.by_axis[name], (value, axis))
                 for stride in (2, 4, 8, 16, 32, 64):  # the shortest recipes for a pyramid's sides
                     _ = (size + (stride - 1)) // stride
                 shape.append(size)
             self._facts[value] = Fact(value.dtype, tuple(shape))
         for node in self._graph:
             self.add(node)
+        table.is_learning = False
 
     def _infer_with_onnx(self, node: ir.Node) -> list[Fact]:
         """Varying sizes go through ONNX's inference as names."""
@@ -131,26 +155,6 @@ class Shapes:
 
 def is_fixed(content: np.ndarray) -> bool:
     return not any(isinstance(item, Sym) for item in content.flat)
-
-
-def _symbol(value: ir.Value, axis: int) -> str:
-    assert value.shape is not None
-    name = getattr(value.shape[axis], "value", None)
-    return name if name and name.isidentifier() else f"{value.name}:{axis}"
-
-
-def _sample_sizes(graph: ir.Graph) -> dict[str, np.ndarray]:
-    """Batch sizes for a first axis; elsewhere sizes up to 2048, many of them multiples of common strides."""
-    rng = np.random.default_rng(0)
-    step = rng.choice([1, 1, 8, 32, 32, 32, 64, 224], SAMPLES)
-    samples: dict[str, np.ndarray] = {}
-    for value in graph.inputs:
-        for axis, dim in enumerate(value.shape or ()):
-            if not isinstance(dim, int):
-                spread = rng.uniform(0, 1, SAMPLES) ** 2  # small sizes are where clamps and paddings differ
-                sizes = (1 + 16 * spread).astype(np.int64) if axis == 0 else step * (1 + 2048 * spread // step)
-                samples.setdefault(_symbol(value, axis), sizes.astype(np.int64))
-    return samples
 
 
 def _objects(items: Any) -> np.ndarray:
@@ -184,18 +188,34 @@ def _content(call: Call, fact: Fact) -> np.ndarray:
         for axis, start, end, step in call.slices():
             index[axis] = slice(start, end, step)
         return inputs[0][tuple(index)]
-    if op == "Cast" and fact.dtype.numpy().kind in "ifb":
-        dtype = np.dtype(np.int64) if fact.dtype.is_integer() else fact.dtype.numpy()
+    return _arithmetic(node, fact.dtype, inputs)
+
+
+def _arithmetic(node: ir.Node, result_type: ir.DataType, inputs: list[np.ndarray]) -> np.ndarray:
+    op = op_of(node)
+    if result_type not in WIDE_TYPES:
+        raise Unknown
+    if op in OPPOSITES:
+        return _elementwise(lambda a, b: compute("Not", compute(OPPOSITES[op], a, b)), inputs)
+    if op == "Cast":
+        dtype = np.dtype(np.int64) if result_type.is_integer() else result_type.numpy()
         return _elementwise(lambda item: compute("Cast", item, dtype), inputs)
     if op == "Neg":  # older TensorRT negates no integers
         return _elementwise(lambda item: compute("Sub", 0, item), inputs)
-    if op == "Mod" and fact.dtype.is_integer():
+    if op == "Mod" and result_type.is_integer():
         return _elementwise(remainder if attribute(node, "fmod") else modulo, inputs)
-    if op == "Div" and fact.dtype.is_integer():  # it may be part of a remainder, whose best recipe `modulo` knows
+    if op == "Div" and result_type.is_integer():  # it may be part of a remainder, whose best recipe `modulo` knows
         _elementwise(modulo, inputs)
-    if op in ARITHMETIC and op != "Cast" and (op not in ("Min", "Max") or len(inputs) == 2):
-        return _elementwise(lambda *items: compute(op, *items), inputs)
+    if op in ARITHMETIC and (op not in ("Min", "Max") or len(inputs) == 2):
+        return _elementwise(lambda *items: _rounded(compute(op, *items), result_type), inputs)
     raise Unknown
+
+
+def _rounded(number: Any, dtype: ir.DataType) -> Any:
+    """Python's floats are doubles, so a float32 result must be rounded as the graph would."""
+    if dtype == ir.DataType.FLOAT and np.asarray(samples_of(number)).dtype != np.float32:
+        return compute("Cast", number, dtype.numpy())
+    return number
 
 
 def _elementwise(function: Any, inputs: list[np.ndarray]) -> np.ndarray:

@@ -25,6 +25,7 @@ FLOAT = ir.DataType.FLOAT
 
 def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int) -> onnx.ModelProto:
     editor = Editor(ir.from_proto(model))
+    editor.model.metadata_props.clear()  # Ultralytics does not keep to our manifest's shapes, so nothing may rely on it
     graph, pictures = editor.graph, editor.graph.inputs[0]
     distances, logits = graph.outputs
     anchors, strides = _anchors(editor, editor.shape(pictures)[1], editor.shape(pictures)[2], manifest.strides)
@@ -48,7 +49,6 @@ def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int)
         output.shape = ir.Shape([batch, min(count, MIN_TOP_K) if isinstance(count, int) else "detections", 6])
     output.name, output.dtype, graph.outputs[:] = "output0", FLOAT, [output]
     _take_float_input(editor, ir.val(INPUT, FLOAT, ir.Shape([batch, channels, height, width])), manifest)
-    editor.model.metadata_props.clear()
     editor.model.metadata_props.update(_metadata(manifest, usual_batch))
     folded, _ = rewrite(ir.to_proto(editor.finish()), (fold_views.PASS, *NORMALISE))
     _check(model, folded, manifest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -47,9 +48,23 @@ def coalesce(runs: Iterable[Run]) -> Axis:
     return tuple(merged)
 
 
+def memory_order(runs: Sequence[Run]) -> list[int]:
+    """The runs' positions, by falling stride."""
+    order = sorted(range(len(runs)), key=lambda index: -magnitude(runs[index].stride))
+    if not _strides_fall(runs[index] for index in order):
+        raise Declined("the order of the strides depends on the input size")
+    return order
+
+
+def _strides_fall(runs: Iterable[Run]) -> bool:
+    return all(at_most(inner.stride, outer.stride) for outer, inner in pairwise(runs))
+
+
 def regroup(runs: Iterable[Run], sizes: Sequence[Dim]) -> tuple[Axis, ...]:
     """Deal runs out to axes of the given sizes, splitting a run where an axis ends inside it."""
     pending = list(coalesce(runs))
+    if length(pending) != product(sizes):
+        raise Declined("a reshape is not proven to fit at every input size")
     axes = []
     for size in sizes:
         axis = []
@@ -97,8 +112,7 @@ class View:
 
     @property
     def is_reordered(self) -> bool:
-        strides = [run.stride for run in self.runs if run.stride != 0]
-        return strides != sorted(strides, key=magnitude, reverse=True)
+        return not _strides_fall(run for run in self.runs if run.stride != 0)
 
     @property
     def is_whole(self) -> bool:
@@ -131,7 +145,7 @@ class View:
             raise Declined("the slice can be empty")
         runs, crop = self.axes[axis], self.crops[axis]
         inner = length(runs[1:])
-        if not crop and divides(inner, start) and divides(inner, size) and (step == 1 or inner == 1):
+        if runs and not crop and divides(inner, start) and divides(inner, size) and (step == 1 or inner == 1):
             outer = Run(size // inner, runs[0].stride * step)
             moved = replace(self, offset=self.offset + start // inner * runs[0].stride)
             return moved._with(axis, coalesce([outer, *runs[1:]]), None)
@@ -180,9 +194,9 @@ class View:
 
     def inverse(self, result: ir.Value) -> "View":
         """The source as a view of `result`, a tensor that holds this whole view."""
-        places = strides_of(tuple(run.size for run in self.runs))
-        order = sorted(zip(self.runs, places, strict=True), key=lambda pair: -magnitude(pair[0].stride))
-        axes = regroup([Run(run.size, place) for run, place in order], self.source_shape)
+        runs = self.runs
+        places = strides_of(tuple(run.size for run in runs))
+        axes = regroup([Run(runs[index].size, places[index]) for index in memory_order(runs)], self.source_shape)
         return View(result, self.shape, axes, (None,) * len(axes))
 
     def runs_by_source_axis(self) -> list[tuple[int, int | None, Run]]:
@@ -216,7 +230,12 @@ class View:
 
         axes: list[list[Run]] = [[] for _ in self.axes]
         for axis, index, run in self.runs_by_source_axis():
-            axes[axis].append(Run(count, place) if index == source_axis else Run(run.size, rescale(run.stride)))
+            if index == source_axis:
+                axes[axis].append(Run(count, place))
+            elif index is not None and index < source_axis:
+                axes[axis].append(Run(run.size, rescale(run.stride)))
+            else:  # the axes behind the channels keep their strides
+                axes[axis].append(run)
         shape = (*self.source_shape[:source_axis], count, *self.source_shape[source_axis + 1 :])
         return View(source, shape, tuple(map(coalesce, axes)), self.crops, rescale(self.offset))
 

@@ -1,6 +1,8 @@
 """What every artefact says about itself. docs/artefacts.md describes the stored form."""
 
+import itertools
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
@@ -14,6 +16,34 @@ MAX_BATCH = 256
 
 Head = Literal["nms", "nms-free"]
 Canvas = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ValidShapes:
+    """The inputs that a model serves: any of these batch sizes, with any of these heights and widths.
+
+    The export checks these, the optimiser proves its rewrites for these, and the runtime accepts no others.
+    """
+
+    batches: Sequence[int]
+    heights: Sequence[int]
+    widths: Sequence[int]
+
+    def __iter__(self) -> Iterator[tuple[int, int, int]]:
+        """Each (batch, height, width)."""
+        return itertools.product(self.batches, self.heights, self.widths)
+
+    @property
+    def canvases(self) -> list[Canvas]:
+        return list(itertools.product(self.heights, self.widths))
+
+    @property
+    def smallest(self) -> Canvas:
+        return self.heights[0], self.widths[0]
+
+    @property
+    def largest(self) -> Canvas:
+        return self.heights[-1], self.widths[-1]
 
 
 @dataclass(frozen=True)
@@ -49,8 +79,16 @@ class Manifest:
         """Canvas sides are multiples of this."""
         return max(32, *self.strides)
 
+    @property
+    def valid_shapes(self) -> ValidShapes:
+        batches = range(1, self.max_batch + 1)
+        if self.fixed_canvas:
+            return ValidShapes(batches, self.imgsz[:1], self.imgsz[1:])
+        heights, widths = (range(self.step, side + self.step, self.step) for side in self.imgsz)
+        return ValidShapes(batches, heights, widths)
+
     def canvases(self) -> list[Canvas]:
-        """Every canvas that the letterbox can choose, largest first."""
+        """The valid canvases that the letterbox chooses by itself, largest first."""
         height, width = self.imgsz
         if self.fixed_canvas:
             return [self.imgsz]
@@ -58,12 +96,9 @@ class Manifest:
         return wide + [(height, side) for side in range(width - self.step, 0, -self.step)]
 
     def check_canvas(self, canvas: Canvas) -> None:
-        if self.fixed_canvas:
-            serves, rule = canvas == self.imgsz, "only"
-        else:
-            serves = all(0 < s <= most and s % self.step == 0 for s, most in zip(canvas, self.imgsz, strict=True))
-            rule = f"multiples of {self.step} up to"
-        if not serves:
+        valid = self.valid_shapes
+        if canvas[0] not in valid.heights or canvas[1] not in valid.widths:
+            rule = "only" if self.fixed_canvas else f"multiples of {self.step} up to"
             raise DeployError(
                 f"Got the canvas {canvas_text(canvas)}; this model serves {rule} {canvas_text(self.imgsz)}. "
                 "Export it again with --imgsz for another size."
