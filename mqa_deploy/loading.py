@@ -1,5 +1,6 @@
 """Opening any model file in the form that a command needs. PyTorch is imported only for a checkpoint."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def as_onnx(
-    path: Path, code: Sequence[PathLike] = (), progress: Progress = silent
+    path: Path, code: Sequence[PathLike] = (), progress: Progress = silent, allow_unused_weights: bool = False
 ) -> tuple["onnx.ModelProto", Manifest]:
     """A graph with our inputs and outputs, from our export, Ultralytics' export or a checkpoint."""
     from mqa_deploy.graph_opt.from_ultralytics import from_ultralytics
@@ -27,7 +28,9 @@ def as_onnx(
         from mqa_deploy.export.checkpoint import load_checkpoint
         from mqa_deploy.export.exporter import to_onnx
 
-        exported = to_onnx(load_checkpoint(path, code), progress=progress)
+        exported = to_onnx(load_checkpoint(path, code), progress=progress, allow_unused_weights=allow_unused_weights)
+        for note in exported.notes:
+            warnings.warn(note, stacklevel=2)
         return exported.model, exported.manifest
     if kind != "onnx":
         raise DeployError(f"{path} is already an engine; expected the .onnx or the checkpoint that it was made from.")
@@ -42,13 +45,14 @@ def as_backend(
     code: Sequence[PathLike] = (),
     head: Head | None = None,
     imgsz: int | Canvas | None = None,
+    allow_unused_weights: bool = False,
 ) -> Backend:
-    """`code`, `head` and `imgsz` concern a checkpoint; any other file has them fixed."""
+    """The arguments from `code` on concern a checkpoint; any other file has its head and size fixed."""
     if kind_of(path) == "checkpoint":
         from mqa_deploy.export.backend import TorchBackend
         from mqa_deploy.export.checkpoint import load_checkpoint
 
-        return TorchBackend(load_checkpoint(path, code), placing, head, imgsz)
+        return TorchBackend(load_checkpoint(path, code), placing, head, imgsz, allow_unused_weights)
     backend = open_backend(path, placing)
     if head not in (None, backend.manifest.head):
         backend.close()

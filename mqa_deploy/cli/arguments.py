@@ -20,6 +20,9 @@ Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: 
 Threads = Annotated[int | None, Option(help="CPU threads. Default: all cores.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Optimize = Annotated[bool, Option(help="Fold the graph. Turn it off to compare, or to get past a fault.")]
+AllowUnusedWeights = Annotated[
+    bool, Option("--allow-unused-weights", help="Accept a checkpoint with weights that the installed code never uses.")
+]
 MaxDrop = Annotated[float, Option(help="The mAP points that INT8 may lose.")]
 
 

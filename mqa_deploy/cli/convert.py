@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mqa_deploy.cli.arguments import Code, HeadName, MaxDrop, Optimize, Output, parse_canvas, parse_size, word
+from mqa_deploy.cli.arguments import (
+    AllowUnusedWeights,
+    Code,
+    HeadName,
+    MaxDrop,
+    Optimize,
+    Output,
+    parse_canvas,
+    parse_size,
+    word,
+)
 from mqa_deploy.cli.output import progress, say, table
 from mqa_deploy.errors import DeployError
 
@@ -22,6 +32,7 @@ def export(
     batch: Annotated[int, Option(help="The largest batch to serve.")] = 1,
     layout: Annotated[str, Option(metavar="native|ultralytics", help="Whose input and output to use.")] = "native",
     optimize: Optimize = True,
+    allow_unused_weights: AllowUnusedWeights = False,
 ) -> None:
     """Checkpoint -> ONNX, compared with PyTorch before it is written."""
     options: dict[str, Any] = {"head": word(head), "imgsz": parse_size(imgsz), "batch": batch, "layout": word(layout)}
@@ -29,9 +40,17 @@ def export(
         step("Loading PyTorch")
         from mqa_deploy.export import export
 
-        done = export(checkpoint, output, code=code or (), optimize=optimize, progress=step, **options)
+        done = export(
+            checkpoint,
+            output,
+            code=code or (),
+            optimize=optimize,
+            allow_unused_weights=allow_unused_weights,
+            progress=step,
+            **options,
+        )
     manifest = done.manifest
-    canvas = "one canvas," if manifest.fixed_canvas else f"{len(manifest.canvases())} canvases up to"
+    canvas = "one canvas," if manifest.fixed_canvas else f"{len(manifest.valid_shapes.canvases)} canvases up to"
     say(
         f"Wrote {done.path}: {manifest.head} head, {len(manifest.names)} classes, "
         f"{canvas} {manifest.imgsz[0]}x{manifest.imgsz[1]}."

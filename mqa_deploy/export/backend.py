@@ -1,5 +1,6 @@
 """A checkpoint behind the runtime's interface, so that it can be validated and compared like any artefact."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from threading import Lock
@@ -12,6 +13,7 @@ from mqa_deploy.export.checkpoint import Checkpoint
 from mqa_deploy.export.exporter import describe
 from mqa_deploy.export.network import Network
 from mqa_deploy.export.trace import trace
+from mqa_deploy.export.unused_weights import check_weights_are_used
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Placing, Runner
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
@@ -38,7 +40,12 @@ class TorchRunner(Runner):
 
 class TorchBackend(Backend):
     def __init__(
-        self, checkpoint: Checkpoint, placing: Placing, head: Head | None = None, imgsz: int | Canvas | None = None
+        self,
+        checkpoint: Checkpoint,
+        placing: Placing,
+        head: Head | None = None,
+        imgsz: int | Canvas | None = None,
+        allow_unused_weights: bool = False,
     ) -> None:
         if placing.gpu is not None:
             raise DeployError(
@@ -48,6 +55,8 @@ class TorchBackend(Backend):
             torch.set_num_threads(placing.threads)
         self.manifest, _ = describe(checkpoint, head, imgsz)
         self.network, self._lock = Network(checkpoint, self.manifest.head), Lock()
+        for note in check_weights_are_used(checkpoint, allow_unused_weights):
+            warnings.warn(note, stacklevel=2)
         self.description = f"PyTorch {torch.__version__} on cpu, fp32"
 
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:

@@ -1,5 +1,6 @@
 """Comparing an exported graph with PyTorch, and finding where they part."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,67 +8,63 @@ import onnx
 import torch
 
 from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.export.coverage import InputShape
 from mqa_deploy.export.network import Network
 from mqa_deploy.export.trace import WithTaps, trace
 from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.tensors import FP32_TOLERANCE, GraphRun, first_divergence, layer_of, relative_error
 from mqa_deploy.runtime.decode import anchor_grid, decode
-from mqa_deploy.runtime.letterbox import common_canvases
 from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest, canvas_text
-
-InputShape = tuple[int, int, int, int]
 
 
 class Mismatch(NamedTuple):
-    shape: InputShape
+    images: np.ndarray
     symptom: str
 
 
-def shapes_to_check(manifest: Manifest, every_canvas: bool) -> list[InputShape]:
-    """Common canvases and the two thinnest, or all of them; and each end of the batch range."""
-    canvases = manifest.canvases()
-    if not every_canvas:
-        thinnest = [min(canvases, key=lambda canvas: canvas[axis]) for axis in (0, 1)]
-        canvases = list(dict.fromkeys(common_canvases(manifest) + thinnest))
-    smallest = min(canvases, key=sum)
-    batches = sorted({min(batch, manifest.max_batch) for batch in (2, 3, manifest.max_batch)} - {1})
-    batched = [manifest.input_shape(smallest if batch > 3 else canvases[0], batch) for batch in batches]
-    return [manifest.input_shape(canvas) for canvas in canvases] + batched
+class Comparison(NamedTuple):
+    mismatch: Mismatch | None
+    """The first one found, at which the comparison stopped."""
+    worst_error: float
+    shapes: list[InputShape]
+    unanswered: list[Canvas]
+    """Canvases that only `canvas=` can ask for, and at which PyTorch itself fails."""
+
+
+def images_to_check(shapes: list[InputShape]) -> Iterator[np.ndarray]:
+    """Images that no trace saw: one batch for each shape, and a dark and a bright one for the first."""
+    yield from (probe_images(shapes[0]), probe_images(shapes[0], 1) // 4, probe_images(shapes[0], 2) // 4 + 192)
+    yield from map(probe_images, shapes[1:])
 
 
 class Reference:
-    """PyTorch's outputs on probe pictures, computed once for each shape."""
+    """The model in PyTorch, against which graphs are compared."""
 
     def __init__(self, network: Network, manifest: Manifest) -> None:
         self._network, self._manifest = network, manifest
-        self._outputs: dict[InputShape, tuple[np.ndarray, np.ndarray]] = {}
-        self.worst_error = 0.0
 
-    def compare(self, model: onnx.ModelProto, shapes: list[InputShape]) -> Mismatch | None:
-        self.worst_error = 0.0
-        try:
-            run = GraphRun(model)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise DeployError(f"ONNX Runtime cannot load the traced graph: {brief(error)}") from error
-        for shape in shapes:
+    def compare(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> Comparison:
+        run, worst, shapes, unanswered = _open(model), 0.0, [], []
+        for images in batches:
+            canvas = images.shape[1:3]
             try:
-                distances, logits = self._expected(shape)
+                expected = self._expected(images)
             except DeployError:
                 raise
             except Exception as error:  # the user's code can raise anything
-                return Mismatch(shape, f"PyTorch itself fails with {type(error).__name__}: {brief(error)}")
-            try:
-                found = run({INPUT: probe_images(shape)})
-            except Exception as error:
-                return Mismatch(shape, f"the graph cannot run, first at {layer_of(brief(error))}")
-            difference = max(relative_error(found[BOXES], distances), relative_error(found[LOGITS], logits))
+                if canvas not in self._manifest.canvases():
+                    unanswered.append(canvas)
+                    continue
+                symptom = f"PyTorch itself fails with {type(error).__name__}: {brief(error)}"
+                return Comparison(Mismatch(images, symptom), worst, [], [])
+            difference, symptom = _difference(run, images, expected)
             if difference > FP32_TOLERANCE:
-                return Mismatch(shape, f"the outputs differ by {difference:.2g} (allowed: {FP32_TOLERANCE:g})")
-            self.worst_error = max(self.worst_error, difference)
-        return None
+                return Comparison(Mismatch(images, symptom), difference, [], [])
+            worst = max(worst, difference)
+            shapes.append(images.shape)
+        return Comparison(None, worst, list(dict.fromkeys(shapes)), unanswered)
 
-    def first_diverging_layer(self, traced_at: Canvas, shape: InputShape) -> str | None:
-        images = probe_images(shape)
+    def first_diverging_layer(self, traced_at: Canvas, images: np.ndarray) -> str | None:
         try:
             with self._network.tapped() as taps, torch.no_grad():
                 self._network(torch.from_numpy(images))
@@ -78,19 +75,34 @@ class Reference:
         expected = {name: tensor.numpy() for name, tensor in taps.items()}
         return first_divergence(expected, found, FP32_TOLERANCE) or f"the head ({type(self._network.detect).__name__})"
 
-    def _expected(self, shape: InputShape) -> tuple[np.ndarray, np.ndarray]:
-        if shape not in self._outputs:
-            distances, logits, decoded = self._network.reference(probe_images(shape))
-            if not (np.isfinite(distances).all() and np.isfinite(logits).all()):
-                raise DeployError(
-                    "The model returns NaN or infinity in PyTorch: training diverged. Use an earlier one."
-                )
-            anchors = anchor_grid(shape[1:3], self._manifest.strides)
-            ours = decode(distances[0], logits[0], anchors) if len(anchors) == distances.shape[1] else None
-            if ours is None or max(map(relative_error, ours[:2], decoded[0][:2])) > FP32_TOLERANCE:
-                raise DeployError(
-                    f"At {canvas_text(shape[1:3])}, the head ({type(self._network.detect).__name__}) decodes its boxes "
-                    "or scores differently from YOLO26's Detect, so the runtime would give other answers."
-                )
-            self._outputs[shape] = distances, logits
-        return self._outputs[shape]
+    def _expected(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        distances, logits, decoded = self._network.reference(images)
+        if not (np.isfinite(distances).all() and np.isfinite(logits).all()):
+            if images.shape[1:3] not in self._manifest.canvases():  # such as the variance of a single pixel
+                raise FloatingPointError("the outputs are not finite")
+            raise DeployError("The model returns NaN or infinity in PyTorch: training diverged. Use an earlier one.")
+        anchors = anchor_grid(images.shape[1:3], self._manifest.strides)
+        ours = decode(distances[0], logits[0], anchors) if len(anchors) == distances.shape[1] else None
+        if ours is None or max(map(relative_error, ours[:2], decoded[0][:2])) > FP32_TOLERANCE:
+            raise DeployError(
+                f"At {canvas_text(images.shape[1:3])}, the head ({type(self._network.detect).__name__}) decodes its "
+                "boxes or scores differently from YOLO26's Detect, so the runtime would give other answers."
+            )
+        return distances, logits
+
+
+def _open(model: onnx.ModelProto) -> GraphRun:
+    try:
+        return GraphRun(model)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise DeployError(f"ONNX Runtime cannot load the traced graph: {brief(error)}") from error
+
+
+def _difference(run: GraphRun, images: np.ndarray, expected: tuple[np.ndarray, np.ndarray]) -> tuple[float, str]:
+    """The graph's relative error, and how to put it if it is too large."""
+    try:
+        found = run({INPUT: images})
+    except Exception as error:
+        return np.inf, f"the graph cannot run, first at {layer_of(brief(error))}"
+    difference = max(map(relative_error, (found[BOXES], found[LOGITS]), expected))
+    return difference, f"the outputs differ by {difference:.2g} (allowed: {FP32_TOLERANCE:g})"

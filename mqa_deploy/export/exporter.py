@@ -11,10 +11,12 @@ import ultralytics
 
 from mqa_deploy import __version__
 from mqa_deploy.errors import DeployError
-from mqa_deploy.export.check import InputShape, Mismatch, Reference, shapes_to_check
+from mqa_deploy.export.check import Comparison, Mismatch, Reference, images_to_check
 from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
+from mqa_deploy.export.coverage import InputShape, shapes_to_check
 from mqa_deploy.export.network import Network
-from mqa_deploy.export.trace import trace
+from mqa_deploy.export.trace import Trace, trace
+from mqa_deploy.export.unused_weights import check_weights_are_used
 from mqa_deploy.files import PathLike, check_output, sha256
 from mqa_deploy.graph_opt import rewrite
 from mqa_deploy.graph_opt.editor import PassReport
@@ -52,6 +54,7 @@ def export(
     batch: int = 1,
     layout: str = "native",
     optimize: bool = True,
+    allow_unused_weights: bool = False,
     progress: Progress = silent,
 ) -> Exported:
     """Write `output`, by default beside the checkpoint. `imgsz` is a longest side, or one (height, width) canvas."""
@@ -69,8 +72,18 @@ def export(
             ["The canvas is fixed: Ultralytics runs a file with varying shapes at 640, whatever its size."],
         )
     # Ultralytics varies the canvas only for a file whose batch varies too.
-    any_batch = layout == "ultralytics" and not isinstance(imgsz, tuple)
-    exported = to_onnx(loaded, head, imgsz, max(batch, 3) if any_batch else batch, optimize, progress)
+    any_shape = layout == "ultralytics" and not isinstance(imgsz, tuple)
+    largest_batch = max(batch, 3) if any_shape else batch
+    exported = to_onnx(
+        loaded,
+        head,
+        imgsz,
+        largest_batch,
+        optimize,
+        progress,
+        allow_unused_weights=allow_unused_weights,
+        any_shape=any_shape,
+    )
     if layout == "ultralytics":
         model = to_ultralytics(exported.model, exported.manifest, batch)
         exported = replace(exported, model=model, notes=exported.notes + notes)
@@ -125,26 +138,54 @@ def to_onnx(
     batch: int = 1,
     optimize: bool = True,
     progress: Progress = silent,
+    *,
+    allow_unused_weights: bool = False,
+    any_shape: bool = False,
 ) -> Exported:
+    """With `any_shape`, the optimiser may not rely on the manifest's valid shapes: the file will be given others."""
     manifest, notes = describe(checkpoint, head, imgsz, batch)
     network = Network(checkpoint, manifest.head)
+    notes += check_weights_are_used(checkpoint, allow_unused_weights)
     reference, failures = Reference(network, manifest), []
     for canvas in _canvases_to_trace(network, manifest):
         progress("Tracing the model")
         traced = trace(network, manifest, canvas)
-        # Code that branches on a size can be wrong at any single canvas, so then none is left out.
-        shapes = shapes_to_check(manifest, every_canvas=traced.froze_values)
+        _refuse_frozen_data(traced)
         progress("Simplifying and folding the graph")
-        model, reports = rewrite(simplify(traced.model), PORTABLE if optimize else NORMALISE)
+        simplified = simplify(traced.model)
+        if not any_shape:
+            write_manifest(simplified, manifest)
+        model, reports = rewrite(simplified, PORTABLE if optimize else NORMALISE)
+        shapes = shapes_to_check(manifest, traced)
         progress(f"Comparing with PyTorch at {len(shapes)} shapes")
-        mismatch = reference.compare(model, shapes)
-        if mismatch is None:
+        found = reference.compare(model, images_to_check(shapes))
+        if found.mismatch is None:
             write_manifest(model, manifest)
-            return Exported(model, manifest, reference.worst_error, shapes, reports, notes)
-        if reference.compare(traced.model, [mismatch.shape]) is None:
-            raise _blame_optimiser(traced.model, model, mismatch)
-        failures.append((canvas, mismatch))
+            return Exported(model, manifest, found.worst_error, found.shapes, reports, notes + _unanswered_note(found))
+        if reference.compare(traced.model, [found.mismatch.images]).mismatch is None:
+            raise _blame_optimiser(traced.model, model, found.mismatch)
+        failures.append((canvas, found.mismatch))
     raise _blame_code(reference, manifest, *failures[-1])
+
+
+def _refuse_frozen_data(traced: Trace) -> None:
+    """No check could clear such a model: the other branch may be taken on one image in a million."""
+    if traced.froze_data:
+        raise DeployError(
+            f"The model turns a value that depends on the image, or on chance, into a Python value: in "
+            f"{traced.froze_data[0]}. An export would keep one outcome for every image. Nothing was written. "
+            "Write it with tensor operations, such as torch.where, or remove it if it only logs."
+        )
+
+
+def _unanswered_note(found: Comparison) -> list[str]:
+    if not found.unanswered:
+        return []
+    canvases = list(dict.fromkeys(found.unanswered))
+    return [
+        f"PyTorch itself fails at {len(canvases)} small canvas(es), such as {canvas_text(canvases[0])}, so the export "
+        "is not checked there. No image gets such a canvas unless you ask for it."
+    ]
 
 
 def _canvases_to_trace(network: Network, manifest: Manifest) -> list[Canvas]:
@@ -160,7 +201,7 @@ def _canvases_to_trace(network: Network, manifest: Manifest) -> list[Canvas]:
 
 
 def _blame_optimiser(traced: onnx.ModelProto, optimised: onnx.ModelProto, mismatch: Mismatch) -> DeployError:
-    symptom, feed = mismatch.symptom, {INPUT: probe_images(mismatch.shape)}
+    symptom, feed = mismatch.symptom, {INPUT: mismatch.images}
     if "differ" in symptom:
         where = first_divergence(run_exposed(traced, feed), run_exposed(optimised, feed), FP32_TOLERANCE)
         symptom += f", first at {where}"
@@ -171,8 +212,8 @@ def _blame_optimiser(traced: onnx.ModelProto, optimised: onnx.ModelProto, mismat
 
 
 def _blame_code(reference: Reference, manifest: Manifest, traced_at: Canvas, mismatch: Mismatch) -> DeployError:
-    batch, canvas = mismatch.shape[0], mismatch.shape[1:3]
-    layer = reference.first_diverging_layer(traced_at, mismatch.shape)
+    batch, canvas = len(mismatch.images), mismatch.images.shape[1:3]
+    layer = reference.first_diverging_layer(traced_at, mismatch.images)
     finding = f"at {canvas_text(canvas)} and batch {batch}, {mismatch.symptom}" + (
         f", first at {layer}" if layer else ""
     )

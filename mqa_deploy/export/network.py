@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,6 +13,10 @@ from mqa_deploy.errors import DeployError
 from mqa_deploy.export.checkpoint import Checkpoint
 from mqa_deploy.runtime.decode import Candidates
 from mqa_deploy.runtime.manifest import Head
+
+
+def _undecoded(predictions: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
+    return predictions["boxes"][:, :4]
 
 
 class Network(nn.Module):
@@ -35,7 +40,9 @@ class Network(nn.Module):
         return self.yolo.model[-1]
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self._raw(self._run(images)[1])
+        # The decode reaches none of our outputs. Left in, its cache of anchors would look like a branch on a size.
+        with patch.object(self.detect, "_get_decode_boxes", _undecoded, create=True):
+            return self._raw(self._run(images)[1])
 
     @torch.no_grad()
     def reference(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Candidates]]:

@@ -2,7 +2,8 @@
 
 import io
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -11,21 +12,29 @@ import torch
 from torch import Tensor, nn
 
 from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.export.frozen_values import FrozenValues, SourceLine
 from mqa_deploy.export.network import Network
 from mqa_deploy.measure.probes import probe_images
+from mqa_deploy.onnx_files import copy_of
 from mqa_deploy.runtime.decode import anchor_grid
 from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest
 
 # 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
 OPSETS = (17, 18, 20)
-# Ultralytics' decode caches its anchors by shape, but none of that reaches our outputs.
-DECODE_FILES = ("head.py", "tal.py", "network.py")
+# No check draws its images with this seed, so whatever a trace keeps of its own image shows as an error.
+TRACE_SEED = 1000
 
 
 class Trace(NamedTuple):
     model: onnx.ModelProto
-    froze_values: bool
-    """Whether the code turned a size into a Python value, which a trace records as a constant."""
+    with_frozen_sizes: onnx.ModelProto
+    """The same graph, with one more output for each size that the code turned into a Python value."""
+    frozen_sizes: dict[str, float]
+    """Those outputs' names, and the values that the trace froze."""
+    froze_others: bool
+    """Whether it also froze something that we cannot follow, and that may vary with the input's shape."""
+    froze_data: list[SourceLine]
+    """Where the code turned the image's content into a Python value."""
 
 
 class WithTaps(nn.Module):
@@ -42,21 +51,55 @@ class WithTaps(nn.Module):
 
 
 def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
-    images = torch.from_numpy(probe_images(manifest.input_shape(canvas, min(manifest.max_batch, 2))))
+    images = torch.from_numpy(probe_images(manifest.input_shape(canvas, min(manifest.max_batch, 2)), TRACE_SEED))
+    shapes = _declared_shapes(manifest)
+    with _watching(network) as watchers, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        whole = _export(network, images, shapes)
+    for output in whole.graph.output[:2]:
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shapes[output.name]))
+    _strip_sources(whole.graph)
+    frozen, model = watchers[-1], copy_of(whole)
+    own_outputs = len(whole.graph.output) - len(frozen.sizes)
+    del model.graph.output[own_outputs:]
+    sizes = {
+        output.name: size.item() for output, size in zip(whole.graph.output[own_outputs:], frozen.sizes, strict=True)
+    }
+    is_unexplained = any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught)
+    return Trace(model, whole, sizes, frozen.has_others or is_unexplained, frozen.from_data)
+
+
+def _declared_shapes(manifest: Manifest) -> dict[str, list[Any]]:
     batch = "batch" if manifest.max_batch > 1 else 1
     height, width = manifest.imgsz if manifest.fixed_canvas else ("height", "width")
     anchors = len(anchor_grid(manifest.imgsz, manifest.strides)) if manifest.fixed_canvas else "anchors"
-    shapes: dict[str, list[Any]] = {
+    return {
         INPUT: [batch, height, width, manifest.channels],
         BOXES: [batch, anchors, 4],
         LOGITS: [batch, anchors, len(manifest.names)],
     }
+
+
+@contextmanager
+def _watching(network: nn.Module) -> Iterator[list[FrozenValues]]:
+    """Records what each forward pass freezes, and has it return the frozen sizes after its own outputs."""
+    watchers, forward = [], network.forward
+
+    def watched(images: Tensor) -> tuple[Tensor, ...]:
+        with FrozenValues(images) as frozen:
+            watchers.append(frozen)
+            return (*forward(images), *frozen.sizes)
+
+    with patch.object(network, "forward", watched):
+        yield watchers
+
+
+def _export(network: nn.Module, images: Tensor, shapes: dict[str, list[Any]]) -> onnx.ModelProto:
     varying = {name: {i: dim for i, dim in enumerate(shape) if isinstance(dim, str)} for name, shape in shapes.items()}
     for opset in OPSETS:
         buffer = io.BytesIO()
         try:
-            with warnings.catch_warnings(record=True) as caught, patch.object(Tensor, "unfold", _unfold):
-                warnings.simplefilter("always")
+            with patch.object(Tensor, "unfold", _unfold):
                 torch.onnx.export(
                     network,
                     (images,),
@@ -75,12 +118,7 @@ def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
                 raise DeployError(
                     f"PyTorch could not trace the model. {type(error).__name__}: {brief(error)}"
                 ) from error
-    model = onnx.load_from_string(buffer.getvalue())
-    for output in model.graph.output[:2]:
-        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shapes[output.name]))
-    _strip_sources(model.graph)
-    frozen = [w for w in caught if w.category is torch.jit.TracerWarning and Path(w.filename).name not in DECODE_FILES]
-    return Trace(model, bool(frozen))
+    return onnx.load_from_string(buffer.getvalue())
 
 
 def _unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:

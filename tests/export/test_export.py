@@ -14,17 +14,12 @@ from mqa_deploy.export import export
 from mqa_deploy.graph_opt.report import attention_blocks
 from mqa_deploy.onnx_files import opset_of
 from tests.support import spellings
-from tests.support.checkpoints import untrained, with_user_block
+from tests.support.checkpoints import untrained, user_block, with_user_block
 from tests.support.compare import assert_like_ultralytics
 from tests.support.graphs import ops
 
 SIZES = [(720, 1280), (1280, 720), (300, 300), (333, 517), (60, 900), (701, 97), (20, 30)]
 SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size in enumerate(SIZES)]
-
-
-def user_block(body, setup="pass"):
-    constructor = f" def __init__(self):\n  super().__init__()\n  {setup}"
-    return f"class Block(nn.Module):\n{constructor}\n def forward(self, x):\n  {body}"
 
 
 @pytest.mark.parametrize("head", ["nms", "nms-free"])
@@ -92,7 +87,9 @@ def test_padding_behind_an_if_is_traced_even_where_imgsz_needs_none(tmp_path):
   y = F.pad(x, (0, -w % 4, 0, -h % 4)) if h % 4 or w % 4 else x
   return x + F.interpolate(F.avg_pool2d(y, 4), scale_factor=4)[:, :, :h, :w]"""
     path, code, _ = with_user_block(tmp_path, user_block(body))
-    assert len(export(path, code=[code]).checked_shapes) == 15
+    checked = {shape[1:3] for shape in export(path, code=[code]).checked_shapes}
+    unpadded = {(height, width) for height in (64, 128, 192, 256) for width in (64, 128, 192, 256)}
+    assert unpadded <= checked
 
 
 def test_a_branch_on_one_size_is_found_and_the_flag_named(tmp_path):

@@ -24,6 +24,12 @@ def save(model, path, **extra):
     return path
 
 
+def user_block(body, setup="pass"):
+    """The source of a `Block`. Further lines of `body` or `setup` are indented by two spaces."""
+    constructor = f" def __init__(self):\n  super().__init__()\n  {setup}"
+    return f"class Block(nn.Module):\n{constructor}\n def forward(self, x):\n  {body}"
+
+
 def with_user_block(folder, source, module="__main__", edit=None, file="blocks.py"):
     """Put `Block()`, defined by `source`, in place of the first attention block. Returns (checkpoint, code, model)."""
     code = folder / file
