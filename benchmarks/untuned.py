@@ -59,6 +59,7 @@ def over_a_folder(models: Models) -> list[float]:
             folder,
             "--save",
             out,
+            "--overwrite",
             "--no-draw",
             "--format",
             "yolo",

@@ -1,5 +1,6 @@
 """`build-engine` and `quantize` as functions: from a model file to an engine file."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,9 @@ from mqa_deploy.engine.tensorrt_options import TensorRTOptions
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import PathLike, check_output
 from mqa_deploy.loading import as_onnx
-from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.measure.dataset import Dataset, load_dataset
+from mqa_deploy.measure.dataset.data_yaml import DataYaml
+from mqa_deploy.measure.dataset.loading import YAML_SUFFIXES
 from mqa_deploy.onnx_files import save_onnx as write_onnx
 from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime.artefacts import check_suffix, sidecar_of
@@ -100,8 +103,19 @@ def _request(
     if precision == "int8" and data is None and manifest.precision != "int8":
         raise DeployError("--int8 needs pictures to calibrate on. Add --data DATA.yaml or --data FOLDER.")
     dataset = None if data is None else load_dataset(data, "train", names=manifest.names)
+    validation = None if data is None else _val_split(Path(data).expanduser())
     manifest = replace(manifest, build={**manifest.build, "onnx": source.name, "mqa-deploy": __version__})
-    return Request(graph, manifest, output, precision, dataset, max_drop, progress=progress)
+    return Request(graph, manifest, output, precision, dataset, max_drop, progress=progress, validation=validation)
+
+
+def _val_split(data: Path) -> Dataset | None:
+    if data.suffix.lower() not in YAML_SUFFIXES or data.is_dir() or not DataYaml(data).has_split("val"):
+        return None
+    try:
+        return load_dataset(data, "val")
+    except DeployError as error:  # often only the calibration images are copied to the device
+        warnings.warn(f"INT8 is not judged on the val split, which cannot be read: {error}", stacklevel=3)
+        return None
 
 
 def _only_onnx_here() -> Path:

@@ -186,11 +186,23 @@ def _report_int8(record: dict[str, Any]) -> None:
         f"{record['share']:.0%} of the convolution arithmetic is quantised, "
         f"calibrated on {record['calibration_pictures']} pictures."
     )
-    rows = [("mAP lost, estimated from agreement with FP32", f"{record['estimated_drop']:.2f}")]
-    if record["labelled_drop"] is not None:
-        rows.append(("mAP lost on the labels", f"{record['labelled_drop']:.2f} +- {record['labelled_error']:.2f}"))
-    rows += [("Mean score drift", f"{record['drift']:.3f}"), ("Recall of FP32 at conf 0.25", f"{record['recall']:.1%}")]
-    table((f"On {record['pictures']} held-out pictures", ""), rows)
+    verdicts = {"held-out images": record, **record.get("other_images", {})}
+
+    def on_labels(verdict: dict[str, Any]) -> str:
+        drop = verdict["labelled_drop"]
+        return "" if drop is None else f"{drop:.2f} +- {verdict['labelled_error']:.2f}"
+
+    rows = [
+        (
+            f"{one['pictures']} {name}",
+            f"{one['estimated_drop']:.2f}",
+            on_labels(one),
+            f"{one['drift']:.3f}",
+            f"{one['recall']:.1%}",
+        )
+        for name, one in verdicts.items()
+    ]
+    table(("Judged on", "mAP lost, estimated", "mAP lost on the labels", "Score drift", "Recall of FP32"), rows)
 
 
 COMMANDS = (export, optimize, build_engine, quantize)

@@ -8,6 +8,7 @@ from importlib import metadata
 from mqa_deploy import __version__
 from mqa_deploy.errors import DeployError
 from mqa_deploy.extras import JETSON_RELEASE
+from mqa_deploy.runtime.cores import usable_cores
 from mqa_deploy.runtime.cuda.driver import call, find_gpu
 
 PACKAGES = ("numpy", "cuda-bindings", "polygraphy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino")
@@ -16,7 +17,8 @@ PACKAGES = ("numpy", "cuda-bindings", "polygraphy", "onnx", "onnxruntime", "onnx
 def describe_machine() -> dict[str, str]:
     facts = {
         "mqa-deploy": __version__,
-        "System": f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}",
+        "System": f"{platform.platform()}, Python {platform.python_version()}",
+        "CPU cores": f"{usable_cores()} usable of {os.cpu_count()}",
     }
     with suppress(OSError):
         facts["Jetson Linux"] = JETSON_RELEASE.read_text().partition("\n")[0].strip("# ")

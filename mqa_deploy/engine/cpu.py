@@ -10,7 +10,6 @@ import onnx
 
 from mqa_deploy.engine.checks import compare, int8_record, latencies
 from mqa_deploy.engine.int8.quantiser import Scheme
-from mqa_deploy.engine.int8.search import quantise_within
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
 from mqa_deploy.errors import DeployError, brief
@@ -79,9 +78,7 @@ def build_for_cpu(request: Request) -> Built:
         def open_candidate(candidate: onnx.ModelProto) -> Backend:
             return _open(to_cpu_engine(candidate, manifest, float_type))
 
-        quantised = quantise_within(
-            request.max_drop, model, request.manifest, request.dataset, scheme, open_candidate, request.progress
-        )
+        quantised = request.quantised(model, scheme, open_candidate)
         build = {**manifest.build, "int8": int8_record(quantised), "weight_bits": 7 if scheme.seven_bit_weights else 8}
         graph = quantised.model
         engine = to_cpu_engine(graph, replace(manifest, build=build), float_type)

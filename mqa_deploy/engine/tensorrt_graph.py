@@ -8,7 +8,6 @@ import onnx_ir as ir
 from mqa_deploy.engine.checks import compare, int8_record, outputs_of, range_feeds
 from mqa_deploy.engine.fp16 import simulate_fp16, to_fp16
 from mqa_deploy.engine.int8.quantiser import Scheme
-from mqa_deploy.engine.int8.search import quantise_within
 from mqa_deploy.engine.request import Request
 from mqa_deploy.errors import DeployError
 from mqa_deploy.graph_opt.editor import Editor
@@ -40,9 +39,7 @@ def graph_for_tensorrt(request: Request, for_rtx: bool = False) -> tuple[onnx.Mo
             rounded = simulate_fp16(to_fp16(candidate, range_feeds(manifest)).model)
             return OnnxRuntimeBackend(rounded.SerializeToString(), Placing())
 
-        quantised = quantise_within(
-            request.max_drop, model, manifest, request.dataset, Scheme(symmetric=True), open_candidate, request.progress
-        )
+        quantised = request.quantised(model, Scheme(symmetric=True), open_candidate)
         model, build["int8"] = quantised.model, int8_record(quantised)
     if precision != "fp32":
         request.progress("Measuring ranges for FP16")

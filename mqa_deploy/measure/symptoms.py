@@ -18,8 +18,9 @@ from mqa_deploy.runtime import Detections
 FALSE_ALARM = 1e-6
 # Two boxes of a class that overlap this much are the same object, however badly one of them fits.
 SAME_OBJECT_IOU = 0.3
-# A detection this far above the threshold does not fall below a third of it by rounding.
-CLEARLY_ABOVE = 0.15
+# Rounding seldom takes a detection from this far above the threshold (1 being a score of 1) to below a third of it.
+# For a very clear one that is rarer still, by the factor given.
+CLEAR, VERY_CLEAR, RARER = 0.15, 0.6, 20
 # Sizes by the square root of a box's area, over the image's longest side: roughly the head's three levels.
 SIZES = {"small objects": (0, 0.1), "medium objects": (0.1, 0.3), "large objects": (0.3, np.inf)}
 
@@ -66,8 +67,11 @@ def find_symptoms(
     forward, backward = _rows(expected, found, conf), _rows(found, expected, conf)
     findings = []
     for rows, symptom in ((forward, "are gone"), (backward, "are new")):
-        is_clear = rows.score > conf + CLEARLY_ABOVE * (1 - conf)
-        findings.append(_too_common(rows, names, is_clear, rows.is_lost, noise.share_lost, symptom))
+        height = (rows.score - conf) / max(1 - conf, 1e-9)
+        findings.append(
+            _too_common(rows, names, height > CLEAR, rows.is_lost, noise.share_lost, symptom)
+            or _too_common(rows, names, height > VERY_CLEAR, rows.is_lost, noise.share_lost / RARER, symptom)
+        )
     is_paired = ~np.isnan(forward.score_change)
     for symptom, shows in _changes(forward, noise):
         findings.append(_too_common(forward, names, is_paired, shows, noise.share_beyond, symptom))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any, overload
 
 import numpy as np
@@ -149,11 +150,14 @@ class Detector:
         rgb = rgb and not is_decoded_here
         # Reading ahead of a live source would only make its frames older.
         in_turn = is_live or (isinstance(source, list | tuple) and len(source) < SHORT_LIST)
-        # A GPU frame is accepted on the thread that made it: the caller's for a list, and the reader's otherwise.
         pictures: Iterable[Any] = (_or_error(self._accept, picture, rgb) for picture in source)
+        is_callers = not (is_list or is_decoded_here)  # such a source may refill one buffer, or block
+        # GPU frames must be accepted on the caller's thread, whose current CUDA stream is the one that writes them.
         if is_list:
             pictures = list(pictures)
-        is_callers = not (is_list or is_decoded_here)  # such a source may refill one buffer, or block
+        elif is_callers and backend.takes_gpu_frames:
+            first = list(islice(pictures, 1))
+            in_turn, pictures = any(isinstance(one, DeviceFrame) for one in first), chain(first, pictures)
         work = batches(pictures, 1 if is_live else backend.best_batch, is_callers, keep_images)
         job = partial(self._run_batch, rules=rules, rgb=rgb, keep_images=keep_images, side_by_side=not in_turn)
         if in_turn:

@@ -1,10 +1,12 @@
 """Frames from a camera, a network stream or a GStreamer pipeline, for as long as they are wanted."""
 
+import atexit
 import glob
 import logging
 import os
 import re
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from itertools import takewhile
@@ -20,6 +22,7 @@ log = logging.getLogger("mqa_deploy")
 
 BUFFERED_FRAMES = 32
 RETRY_SECONDS = (0.25, 0.5, 1, 2, 5)
+_reading: "weakref.WeakSet[LiveSource]" = weakref.WeakSet()
 
 
 def is_live(source: object) -> bool:
@@ -46,6 +49,7 @@ class LiveSource:
         self._latest, self._reconnect, self._timeout = latest, reconnect, timeout
         self._frames: deque[np.ndarray] = deque(maxlen=1 if latest else None)
         self._changed, self._closed, self._ended = threading.Condition(), threading.Event(), False
+        self._process = os.getpid()
         self._file = finite_video_at(source, timeout)
         if self._file:
             self.fps, self._file_frames = self._file.fps, iter(self._file)
@@ -56,8 +60,13 @@ class LiveSource:
         self.fps = capture.get(cv2.CAP_PROP_FPS)
         self._reader = threading.Thread(target=self._read, args=(capture,), name="mqa-deploy-live", daemon=True)
         self._reader.start()
+        _reading.add(self)
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        if self._process != os.getpid():
+            raise DeployError(
+                f"{self.name} was opened before a fork, which left its reader behind. Open it afterwards."
+            )
         if self._file:
             return takewhile(lambda _: not self._closed.is_set(), self._file_frames)
         return self._buffered_frames()
@@ -74,6 +83,8 @@ class LiveSource:
 
     def close(self) -> None:
         """Ends the iteration, from any thread."""
+        if self._process != os.getpid():
+            return  # it is still the parent's
         self._closed.set()
         if self._file:
             self._file.close()
@@ -136,3 +147,10 @@ class LiveSource:
             self._changed.wait_for(lambda: len(self._frames) < BUFFERED_FRAMES or self._closed.is_set())
             self._frames.append(frame)
             self._changed.notify_all()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """A thread that is still inside OpenCV when Python shuts down aborts the process."""
+    for source in list(_reading):
+        source.close()

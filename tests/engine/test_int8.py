@@ -44,6 +44,10 @@ def test_a_cpu_engine_keeps_its_accuracy_and_reports_it(int8_engine, onnx_file, 
     record = int8_engine.manifest.build["int8"]
     assert record["share"] >= 0.9 and record["labelled_drop"] is not None and len(int8_engine.latency_ms) == 2
     assert (record["calibration_pictures"], record["pictures"]) == (48, 16)
+    assert {name: one["pictures"] for name, one in record["other_images"].items()} == {
+        "variations of them": 40,
+        "val images": 24,
+    }
     assert mean_ap(int8_engine.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
 
 
@@ -112,6 +116,33 @@ def test_a_collapsed_model_fails_the_build(onnx_file, data_yaml, tmp_path, monke
     with pytest.raises(DeployError, match=r"failed the gate.*No engine was written"):
         build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=data_yaml)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def dim_images(data_yaml, tmp_path):
+    """A data set whose train split is much darker than its val split."""
+    copy = shutil.copytree(data_yaml.parent, tmp_path / "data")
+    for path in (copy / "images" / "train").iterdir():
+        cv2.imwrite(str(path), cv2.imread(str(path)) // 2)
+    return copy
+
+
+def test_calibration_on_dim_images_holds_on_bright_ones(onnx_file, data_yaml, dim_images, tmp_path):
+    built = build_engine(
+        onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=dim_images / "images/train"
+    )
+    assert mean_ap(built.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
+
+
+def test_the_gate_sees_what_calibration_missed(onnx_file, dim_images, tmp_path, monkeypatch):
+    """With the planted defect, calibration sees the dim images alone and leaves no headroom."""
+    for name in ("COLLAGES", "GENERATED_IMAGES"):
+        monkeypatch.setattr(search, name, 0)
+    monkeypatch.setattr(search, "SHARES", (0.99,))
+    monkeypatch.setattr(quantiser, "with_headroom", lambda ranges, graph: ranges)
+    with pytest.raises(DeployError, match="failed the gate") as refusal:
+        build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=dim_images / "shapes.yaml")
+    assert "on the val images" in str(refusal.value) and "on the variations" in str(refusal.value)
 
 
 def test_a_ruinous_layer_goes_back_to_float(onnx_file, data_yaml, tmp_path, monkeypatch):

@@ -280,16 +280,13 @@ def test_a_tensor_on_the_second_gpu(plug_in, engine, expected):
         assert_identical(detect(TorchTensor(gpu, SCENES[0], device=1)), expected[0])
 
 
-def test_a_tensor_is_exported_on_the_thread_that_made_it(gpu, engine):
-    def make():
-        for scene in SCENES * 2:
-            made.append((TorchTensor(gpu, scene), threading.get_ident()))
-            yield made[-1][0]
-
-    made = []
+@pytest.mark.parametrize("source", [list, iter])
+def test_a_tensor_is_exported_on_the_callers_thread(gpu, engine, source):
+    """Only there is the stream that writes it the current one."""
+    tensors = [TorchTensor(gpu, scene) for scene in SCENES * 2]
     with Detector(engine) as detect:
-        assert len(list(detect.stream(make())) + detect(list(make()))) == len(made)
-    assert all(tensor.exported_on == thread for tensor, thread in made)
+        assert len(list(detect.stream(source(tensors)))) == len(tensors)
+    assert {tensor.exported_on for tensor in tensors} == {threading.get_ident()}
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -151,3 +151,27 @@ def test_a_gstreamer_pipeline_with_an_opencv_that_has_it():
 )
 def test_secrets_are_redacted(source):
     assert is_live(source) and "s3cr3t" not in redact(source) and "cam.local" in redact(source)
+
+
+LEAVES_IT_OPEN = """
+import os, sys
+from mqa_deploy import DeployError, LiveSource
+camera = LiveSource(sys.argv[1])
+next(iter(camera))
+if os.fork() == 0:
+    try:
+        next(iter(camera))
+    except DeployError as error:
+        print(error, flush=True)
+    camera.close()
+    os._exit(0)
+os.wait()
+next(iter(camera))
+"""
+
+
+def test_a_source_that_is_inherited_or_left_open_neither_hangs_nor_aborts(server):
+    done = subprocess.run(
+        [sys.executable, "-c", LEAVES_IT_OPEN, server.url], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0 and "opened before a fork" in done.stdout and PASSWORD not in done.stdout

@@ -89,12 +89,13 @@ def quantise_within(
             quantised = quantiser.quantise(sites)
             with Detector(open_candidate(quantised)) as candidate:
                 verdicts = {name: gate.judge(candidate, max_drop) for name, gate in gates.items()}
-            failures = [f"on the {name}, {text}" for name, one in verdicts.items() for text in one.failures(max_drop)]
+            reasons = {name: verdict.failures(max_drop) for name, verdict in verdicts.items()}
+            failures = [f"on the {name}, {' and '.join(texts[:3])}" for name, texts in reasons.items() if texts]
             if not failures:
                 in_float = [name for site in quantiser.sites if site not in sites for name in site.convs]
                 return Quantised(quantised, verdicts, share, len(calibration), in_float)
     raise DeployError(
-        f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures[:6])} "
+        f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
         f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more varied pictures, or leave out --int8."
     )
 

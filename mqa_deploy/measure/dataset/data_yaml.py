@@ -37,6 +37,9 @@ class DataYaml:
         pairs = settings.items() if isinstance(settings, dict) else ()
         self._settings: dict[str, Any] = {str(key).lower(): value for key, value in pairs if value not in NULLS}
 
+    def has_split(self, split: str) -> bool:
+        return bool(self._entries(split))
+
     def images(self, split: str) -> list[Path]:
         entries = self._entries(split)
         if not entries:

@@ -89,6 +89,7 @@ class Backend(ABC):
     """The library, device and precision in use, for people."""
     workers: int = 1
     """How many runners it pays to keep busy at once."""
+    takes_gpu_frames: bool = False
     gpu: Any = None
     """The GPU that it runs on, if any."""
 

@@ -34,6 +34,7 @@ class Profile(NamedTuple):
 class CudaBackend(Backend):
     # Two sets of buffers: one is filled and read while the GPU works on the other.
     workers = 2
+    takes_gpu_frames = True
 
     def __init__(
         self, manifest: Manifest, gpu: Gpu, profiles: list[Profile], description: str, fast: bool = True
