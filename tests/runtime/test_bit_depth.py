@@ -5,7 +5,7 @@ import io
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
@@ -28,7 +28,7 @@ def routes(data, folder):
     (folder / "image").write_bytes(data)
     try:
         return [data, folder / "image", Image.open(io.BytesIO(data)), Image.open(folder / "image")]
-    except UnidentifiedImageError:  # Pillow opens few packed TIFFs
+    except (OSError, ImportError):  # Pillow opens few packed TIFFs; Ultralytics then imports a HEIF plugin
         return [data, folder / "image"]
 
 
