@@ -21,6 +21,7 @@ from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.tensors import GraphRun, relative_error, rms_error
 from mqa_deploy.onnx_files import read_manifest
+from mqa_deploy.runtime.backends.base import Runner
 from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.letterbox import letterboxed
 
@@ -123,7 +124,7 @@ def dim_images(data_yaml, tmp_path):
     """A data set whose train split is much darker than its val split."""
     copy = shutil.copytree(data_yaml.parent, tmp_path / "data")
     for path in (copy / "images" / "train").iterdir():
-        cv2.imwrite(str(path), cv2.imread(str(path)) // 2)
+        cv2.imwrite(str(path), cv2.convertScaleAbs(cv2.imread(str(path)), alpha=0.62))
     return copy
 
 
@@ -134,15 +135,18 @@ def test_calibration_on_dim_images_holds_on_bright_ones(onnx_file, data_yaml, di
     assert mean_ap(built.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
 
 
-def test_the_gate_sees_what_calibration_missed(onnx_file, dim_images, tmp_path, monkeypatch):
-    """With the planted defect, calibration sees the dim images alone and leaves no headroom."""
-    for name in ("COLLAGES", "GENERATED_IMAGES"):
-        monkeypatch.setattr(search, name, 0)
-    monkeypatch.setattr(search, "SHARES", (0.99,))
-    monkeypatch.setattr(quantiser, "with_headroom", lambda ranges, graph: ranges)
+def test_the_gate_sees_a_fault_that_the_calibration_images_never_show(onnx_file, dim_images, tmp_path, monkeypatch):
+    def blind_in_bright_light(runner):
+        boxes, logits = runner.infer()
+        is_blind = runner.manifest.precision == "int8" and runner.images.max() > 200
+        runner._outputs = boxes, logits - 30 if is_blind else logits
+
+    monkeypatch.setattr(Runner, "run", blind_in_bright_light)
+    monkeypatch.setattr(search, "SHARES", (0.8,))
     with pytest.raises(DeployError, match="failed the gate") as refusal:
         build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=dim_images / "shapes.yaml")
     assert "on the val images" in str(refusal.value) and "on the variations" in str(refusal.value)
+    assert "on the held-out" not in str(refusal.value)
 
 
 def test_a_ruinous_layer_goes_back_to_float(onnx_file, data_yaml, tmp_path, monkeypatch):

@@ -31,15 +31,18 @@ class Scheme:
 
 
 class Quantiser:
-    def __init__(self, model: onnx.ModelProto, scheme: Scheme, pictures: Iterable[np.ndarray]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, scheme: Scheme, pictures: Iterable[np.ndarray], made_up: Iterable[np.ndarray] = ()
+    ) -> None:
+        """`made_up` pictures widen what the user's own `pictures` show."""
         self._scheme = scheme
         editor = Editor(ir.from_proto(model))
         # For TensorRT two kinds stay in float: the first convolution, as signed 8 bits cannot hold pixels exactly,
         # and depthwise ones, whose INT8 kernels pad every channel to four.
         sites = find_sites(editor, grouped_convs=not scheme.symmetric)
         self.sites = [site for site in sites if not (site.is_picture and scheme.symmetric)]
-        statistics = gather(ir.to_proto(editor.model), editor, self.sites, pictures)
-        statistics = replace(statistics, ranges=with_headroom(statistics.ranges, editor.graph))
+        statistics = gather(ir.to_proto(editor.model), editor, self.sites, pictures, made_up)
+        statistics = replace(statistics, ranges=with_headroom(statistics, editor.graph))
         gains = equalise(editor, self.sites, statistics)
         self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
         self._ranges: dict[Site, tuple[float, float]] = {}

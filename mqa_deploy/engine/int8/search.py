@@ -139,13 +139,14 @@ def _calibrate(
         rng = np.random.default_rng(0)
         return (collage(paths, size, manifest.channels, rng)[None] for _ in range(COLLAGES))
 
-    def everything() -> Iterator[np.ndarray]:
-        generated = (probe_images(manifest.input_shape(size), seed) for seed in range(GENERATED_IMAGES))
-        for number, image in enumerate(chain(given(), collages(), generated), 1):
-            progress(f"Calibrating on image {number} of {len(paths) + COLLAGES + GENERATED_IMAGES}")
+    def announced(images: Iterator[np.ndarray], kind: str, count: int) -> Iterator[np.ndarray]:
+        for number, image in enumerate(images, 1):
+            progress(f"Calibrating on {kind} {number} of {count}")
             yield image
 
-    quantiser = Quantiser(model, scheme, everything())
+    generated = (probe_images(manifest.input_shape(size), seed) for seed in range(GENERATED_IMAGES))
+    made_up = announced(chain(collages(), generated), "made-up picture", COLLAGES + GENERATED_IMAGES)
+    quantiser = Quantiser(model, scheme, announced(given(), "picture", len(paths)), made_up)
     candidates = [*islice(given(), 3 * SENSITIVITY_PICTURES), *islice(collages(), SENSITIVITY_PICTURES)]
     return quantiser, measure_sensitivity(quantiser, _busiest(model, candidates), progress)
 

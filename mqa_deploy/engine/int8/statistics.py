@@ -75,9 +75,17 @@ class Statistics:
     ranges: dict[str, ChannelRange]
     patches: dict[str, PatchMoments]
     """By the convolution's name."""
+    given_highs: dict[str, np.ndarray]
+    """Each channel's maximum on the user's own pictures."""
 
 
-def gather(model: onnx.ModelProto, editor: Editor, sites: list[Site], pictures: Iterable[np.ndarray]) -> Statistics:
+def gather(
+    model: onnx.ModelProto,
+    editor: Editor,
+    sites: list[Site],
+    given: Iterable[np.ndarray],
+    made_up: Iterable[np.ndarray],
+) -> Statistics:
     tensors = [name for site in sites for name in site.tensors]
     convs = {name for site in sites for name in site.convs}
     ranges = {name: ChannelRange(*np.zeros((2, 1), np.float32)) for name in tensors}
@@ -87,10 +95,16 @@ def gather(model: onnx.ModelProto, editor: Editor, sites: list[Site], pictures: 
         if node.name in convs
     }
     run, rng = GraphRun(model, tensors), np.random.default_rng(0)
-    for picture in pictures:
-        found = run({INPUT: picture})
-        for name, seen in ranges.items():
-            seen.add(found[name])
-        for moments in patches.values():
-            moments.add(found[moments.tensor], rng)
-    return Statistics(ranges, patches)
+
+    def observe(pictures: Iterable[np.ndarray]) -> None:
+        for picture in pictures:
+            found = run({INPUT: picture})
+            for name, seen in ranges.items():
+                seen.add(found[name])
+            for moments in patches.values():
+                moments.add(found[moments.tensor], rng)
+
+    observe(given)
+    given_highs = {name: seen.high for name, seen in ranges.items()}
+    observe(made_up)
+    return Statistics(ranges, patches, given_highs)
