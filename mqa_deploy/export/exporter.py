@@ -162,9 +162,10 @@ def to_onnx(
         if found.mismatch is None:
             write_manifest(model, manifest)
             return Exported(model, manifest, found.worst_error, found.shapes, reports, notes + _unanswered_note(found))
-        if reference.compare(traced.model, [found.mismatch.images]).mismatch is None:
+        in_the_trace = reference.compare(traced.model, [found.mismatch.images]).mismatch
+        if in_the_trace is None:
             raise _blame_optimiser(traced.model, model, found.mismatch)
-        failures.append((canvas, found.mismatch))
+        failures.append((canvas, in_the_trace))
     raise _blame_code(reference, manifest, *failures[-1])
 
 

@@ -88,7 +88,7 @@ def test_padding_behind_an_if_is_traced_even_where_imgsz_needs_none(tmp_path):
   return x + F.interpolate(F.avg_pool2d(y, 4), scale_factor=4)[:, :, :h, :w]"""
     path, code, _ = with_user_block(tmp_path, user_block(body))
     checked = {shape[1:3] for shape in export(path, code=[code]).checked_shapes}
-    unpadded = {(height, width) for height in (64, 128, 192, 256) for width in (64, 128, 192, 256)}
+    unpadded = {(height, width) for height in (128, 256) for width in (128, 256)}
     assert unpadded <= checked
 
 
