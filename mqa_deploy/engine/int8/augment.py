@@ -16,7 +16,7 @@ def collage(paths: Sequence[Path], size: Canvas, channels: int, rng: np.random.G
     result, cells = np.empty((*size, channels), np.uint8), int(rng.choice([1, 1, 2, 2, 3]))
     rows, columns = (np.linspace(0, side, cells + 1).astype(int).tolist() for side in size)
     for (top, bottom), (left, right) in product(pairwise(rows), pairwise(columns)):
-        part = _random_part(load_image(paths[rng.integers(len(paths))], channels), rng)
+        part = _random_part(load_image(paths[int(rng.integers(len(paths)))], channels), rng)
         result[top:bottom, left:right] = _relight(_resize(part, (bottom - top, right - left)), rng)
     return result
 
