@@ -3,6 +3,7 @@
 Each job keeps its notes in the folder's `.mqa-deploy/`:
 
     JOB.files       the files that it wrote (see `ownership`)
+    JOB.inputs      the size and time of each file that it read
     JOB.progress    the work that it has finished, for --resume
     JOB.lock        held while it runs
 """
@@ -20,7 +21,7 @@ from typing import Any
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import WriteError, existing_file, sha256, sha256_of_file, staged, writing
 from mqa_deploy.predict.growing import JsonLines, Record, read_lines
-from mqa_deploy.predict.inputs import absolute
+from mqa_deploy.predict.inputs import absolute, stamp_of
 from mqa_deploy.predict.ownership import NOTES, Ownership
 from mqa_deploy.runtime.urls import is_web_url
 
@@ -103,6 +104,7 @@ def open_folder(
     with writing(notes):
         notes.mkdir(parents=True, exist_ok=True)
     with _locked(notes / f"{saving.job}.lock"):
+        _check_and_note_inputs(saving, outputs, inputs, notes / f"{saving.job}.inputs")
         progress_path = notes / f"{saving.job}.progress"
         finished, size = _read_progress(progress_path, plan) if saving.resume else ([], 0)
         with ownership.recording(), closing(JsonLines(progress_path, keep=size)) as progress:
@@ -135,6 +137,21 @@ def _check_replaceable(saving: Saving, ownership: Ownership, names: Sequence[Pat
             f"Saving would replace {saving.folder / foreign[0]}{more}, which changed or did not come from this job "
             "(the same model, sources and detection options). Choose another --save folder, or add --overwrite."
         )
+
+
+def _check_and_note_inputs(saving: Saving, outputs: Sequence[Path], inputs: Sequence[Path], note: Path) -> None:
+    """A source that now holds other files, as a camera's card does, is not the same job, whatever its name."""
+    earlier = json.loads(note.read_bytes()) if note.exists() else {}
+    stamps = {str(absolute(file)): stamp_of(file) for file in inputs}
+    would_replace = any(os.path.lexists(saving.folder / name) for name in outputs)
+    different = [file for file, stamp in earlier.items() if stamps.get(file) != stamp]
+    if different and would_replace and not (saving.overwrite or saving.resume):
+        raise WriteError(
+            f"{saving.folder} holds the results of {different[0]}, which has since changed or gone, and saving would "
+            "replace them. Choose another --save folder, or add --overwrite."
+        )
+    with staged(note, tag=saving.job) as scratch:
+        scratch.write_text(json.dumps(earlier | stamps if saving.resume else stamps))
 
 
 def _read_progress(path: Path, plan: Record) -> tuple[list[Record], int]:

@@ -145,7 +145,14 @@ class PictureSaver:
         if "coco" in arrays:
             arrays["coco"].add(found.to_coco(self._coco_ids[picture.key], _category_ids(found.names)))
         sizes = {kind: array.size for kind, array in arrays.items()}
-        folder.note_progress({"picture": picture.key, "stamp": stamp_of(picture.path), "sizes": sizes})
+        folder.note_progress(
+            {
+                "picture": picture.key,
+                "stamp": stamp_of(picture.path),
+                "sizes": sizes,
+                "coco_id": self._coco_ids.get(picture.key),
+            }
+        )
         for array in arrays.values():
             array.commit()
 
@@ -155,6 +162,8 @@ def saving_pictures(folder: OutputFolder, pictures: Sequence[Picture]) -> Iterat
     """The saver, and the keys of the pictures that earlier runs have finished."""
     kinds = [kind for kind in ARRAY_NAMES if kind in folder.saving.formats]
     finished = _finished_pictures(folder, pictures, kinds)
+    if "coco" in kinds:
+        _check_coco_ids_are_free(finished, pictures)
     sizes = finished[-1]["sizes"] if finished else {}
     folder.note_progress({"pictures_kept": len(finished)})
     with ExitStack() as stack:
@@ -178,8 +187,24 @@ def _finished_pictures(folder: OutputFolder, pictures: Sequence[Picture], kinds:
     for index, note in enumerate(notes):
         is_changed = note["picture"] in paths and has_changed(paths[note["picture"]], note["stamp"])
         if is_changed or any(note["sizes"][kind] > sizes[kind] for kind in kinds):
+            gone = [later["picture"] for later in notes[index:] if later["picture"] not in paths]
+            if gone and not folder.saving.overwrite:
+                raise DeployError(
+                    f"The job must carry on from {note['picture']}, which would drop the result of {gone[0]}, a file "
+                    "that has since gone. Choose another --save folder, or add --overwrite."
+                )
             return notes[:index]
     return notes
+
+
+def _check_coco_ids_are_free(finished: list[Record], pictures: Sequence[Picture]) -> None:
+    """A finished picture that has gone still holds its id."""
+    holders = {note["coco_id"]: note["picture"] for note in finished}
+    for key, image_id in coco_ids(pictures).items():
+        if holders.get(image_id, key) != key:
+            raise DeployError(
+                f"{key} would get the COCO id {image_id}, which {holders[image_id]} has. Choose another --save folder."
+            )
 
 
 def _size_of_rows(folder: OutputFolder, name: Path) -> int:

@@ -5,10 +5,13 @@ import os
 import shutil
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 
 from mqa_deploy import DeployError
 from mqa_deploy.demo import ONNX
+from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.predict.folder import Saving, open_folder
 from tests.support.outputs import contents, put
 from tests.support.videos import write_video
@@ -95,3 +98,29 @@ def test_a_file_that_appears_during_the_run_is_kept_and_a_twin_run_is_refused():
             folder.write(name, b"ours")
         with pytest.raises(DeployError, match="already saving"), open_folder(saving, [], [], {}):
             pass
+
+
+@pytest.fixture
+def card(tmp_path):
+    """Three pictures in a folder."""
+    folder = tmp_path / "card"
+    for seed, name in enumerate(["a/1.jpg", "b/2.jpg", "c.jpg"]):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(folder / name), draw_scene(np.random.default_rng(seed), 90, 160).image)
+    return folder
+
+
+@pytest.mark.parametrize("change", ["another picture", "gone", "resumed with both", "resumed with a twin number"])
+def test_the_results_of_pictures_that_the_source_no_longer_holds_are_kept(cli, card, tmp_path, change):
+    command = ["predict", ONNX, "card", "--save", "kept", "--format", "json,coco"]
+    cli(*command)
+    before = {path: path.read_bytes() for path in (tmp_path / "kept").rglob("*.j*")}
+    if change in ("another picture", "resumed with both"):
+        (card / "a/1.jpg").write_bytes((card / "c.jpg").read_bytes())
+    if change in ("gone", "resumed with both"):
+        (card / "b/2.jpg").unlink()
+    if change == "resumed with a twin number":
+        (card / "b").rename(card / "d")
+    assert "another --save folder" in cli(*command, *["--resume"] * ("resumed" in change), status=1).stderr
+    assert {path: path.read_bytes() for path in before} == before
+    cli(*command, "--overwrite")
