@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from mqa_deploy import Detector
+from mqa_deploy import Detections, Detector
 from mqa_deploy.build import build_engine
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.engine.checks import mismatch, outputs_of
@@ -18,6 +18,7 @@ from mqa_deploy.engine.request import Request
 from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
 from mqa_deploy.measure.dataset import load_dataset
 from mqa_deploy.measure.symptoms import FALSE_ALARM, most_by_chance
+from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.onnx_files import read_manifest
 from mqa_deploy.verify import verify
 from tests.support.compare import assert_sound_on_random_subsets
@@ -74,6 +75,16 @@ def test_verify_names_a_class_that_only_three_images_show(onnx_file, engines, tm
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", "fp32"), ("fp16", "half"), ("int8", "int8")])
 def test_verify_passes_a_sound_engine_on_any_subset(onnx_file, engines, scenes, precision, tolerance):
     assert_sound_on_random_subsets(onnx_file, engines[precision], sorted(scenes.iterdir()), tolerance)
+
+
+def test_one_still_object_in_many_frames_counts_once():
+    def frames(growth):
+        boxes = np.float32([[40 * index, 10, 40 * index + 20, 30] for index in range(11)])
+        boxes[:, 2] += growth
+        return [Detections(boxes, np.full(11, 0.9, np.float32), np.arange(11), tuple("abcdefghijk"), (360, 640))] * 40
+
+    assert compare_detections(frames(0), frames(0.7 * np.eye(11)[0]), "int8")[1] == []
+    assert "11 of 11 detections are wider" in compare_detections(frames(0), frames(0.7), "int8")[1][0]
 
 
 def test_the_gate_fails_every_defect(onnx_file, engines, few_scenes, monkeypatch):

@@ -27,10 +27,11 @@ def run(folder: Path) -> bool:
 
     with progress() as step:
         data = write_dataset(folder / "data", train=96, val=64)
+        train = data.parent / "images" / "train"  # given the YAML, INT8 would be judged on the images that score it
         onnx = export(CHECKPOINT, folder / "shapes.onnx", progress=step).path or Path()
         engines = [
             build_engine(onnx, folder / "shapes.cpu", target="cpu", progress=step),
-            build_engine(onnx, folder / "shapes-int8.cpu", target="cpu", precision="int8", data=data, progress=step),
+            build_engine(onnx, folder / "shapes-int8.cpu", target="cpu", precision="int8", data=train, progress=step),
         ]
         try:
             engines.append(build_engine(onnx, folder / "shapes.engine", precision="fp16", progress=step))

@@ -21,6 +21,7 @@ SAME_OBJECT_IOU = 0.3
 # Rounding seldom takes a detection from this far above the threshold (1 being a score of 1) to below a third of it.
 # For a very clear one that is rarer still, by the factor given.
 CLEAR, VERY_CLEAR, RARER = 0.15, 0.6, 20
+PLACES_ALONG_A_SIDE = 24
 # Sizes by the square root of a box's area, over the image's longest side: roughly the head's three levels.
 SIZES = {"small objects": (0, 0.1), "medium objects": (0.1, 0.3), "large objects": (0.3, np.inf)}
 
@@ -57,6 +58,8 @@ class _Rows(NamedTuple):
     score_change: np.ndarray
     box_change: np.ndarray
     """[n, 4]: of the centre's x and y, the width and the height, as fractions of the box."""
+    place: np.ndarray
+    """[n, 4]: roughly where the box is, and how large."""
 
 
 def find_symptoms(
@@ -72,9 +75,9 @@ def find_symptoms(
             _too_common(rows, names, height > CLEAR, rows.is_lost, noise.share_lost, symptom)
             or _too_common(rows, names, height > VERY_CLEAR, rows.is_lost, noise.share_lost / RARER, symptom)
         )
-    is_paired = ~np.isnan(forward.score_change)
+    counted = _each_object_once(forward)
     for symptom, shows in _changes(forward, noise):
-        findings.append(_too_common(forward, names, is_paired, shows, noise.share_beyond, symptom))
+        findings.append(_too_common(forward, names, counted, shows, noise.share_beyond, symptom))
     return [finding for finding in findings if finding]
 
 
@@ -104,8 +107,16 @@ def _rows_of_image(ours: Detections, theirs: Detections) -> _Rows:
     sides = np.maximum(np.tile(boxes[paired, 2:], 2), 1)
     box_change[paired] = (_centre_and_size(theirs.xyxy[partners[paired]]) - boxes[paired]) / sides
     size = np.sqrt(np.abs(boxes[:, 2] * boxes[:, 3])) / max(ours.image_size)
+    place = np.rint(boxes / max(ours.image_size) * PLACES_ALONG_A_SIDE)
     is_lost = ~overlaps.any(axis=1) & (boxes[:, 2:] > 0).all(axis=1)  # a box with no area overlaps nothing
-    return _Rows(ours.class_id, size, ours.confidence, is_lost, score_change, box_change)
+    return _Rows(ours.class_id, size, ours.confidence, is_lost, score_change, box_change, place)
+
+
+def _each_object_once(rows: _Rows) -> np.ndarray:
+    """A mask of paired rows. An object that stands still before a camera is rounded the same way in every frame."""
+    paired = np.flatnonzero(~np.isnan(rows.score_change))
+    _, first = np.unique(np.column_stack([rows.class_id, rows.place])[paired], axis=0, return_index=True)
+    return np.isin(np.arange(len(rows.score)), paired[first])
 
 
 def _centre_and_size(xyxy: np.ndarray) -> np.ndarray:

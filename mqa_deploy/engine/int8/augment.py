@@ -1,7 +1,7 @@
 """Other scenes made from the few at hand, since calibration images often come from one fixed camera."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle, islice, pairwise, product
+from itertools import islice, pairwise, product
 from pathlib import Path
 
 import cv2
@@ -24,8 +24,10 @@ def collage(paths: Sequence[Path], size: Canvas, channels: int, rng: np.random.G
 def variations(paths: Sequence[Path], size: Canvas, count: int) -> Iterator[np.ndarray]:
     """To judge by: the images as another camera might see them. None of these changes is made for calibration."""
     changes: list[Callable[[np.ndarray], np.ndarray]] = [_closer, _farther, _at_dusk, _overexposed, _in_grey]
-    for path, change in islice(zip(cycle(paths), cycle(changes)), count):
-        yield change(_cover(load_image(path), size))
+    # Each round gives every image the next change, so that no pair comes twice.
+    turns = islice(product(range(len(changes)), enumerate(paths)), count)
+    for round_number, (index, path) in turns:
+        yield changes[(round_number + index) % len(changes)](_cover(load_image(path), size))
 
 
 def _random_part(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -111,9 +111,10 @@ def _to_judge_by(dataset: Dataset, paths: list[Path]) -> Dataset:
 
 def _write_variations(held_out: Dataset, manifest: Manifest, folder: Path) -> Dataset:
     size = place(picture_size(held_out.images[len(held_out.images) // 2]), manifest).resized
-    paths = [folder / f"{index}.bmp" for index in range(VARIATIONS)]
-    for path, image in zip(paths, variations(held_out.images, size, VARIATIONS), strict=True):
-        path.write_bytes(cv2.imencode(".bmp", image)[1].tobytes())
+    paths = []
+    for index, image in enumerate(variations(held_out.images, size, VARIATIONS)):
+        paths.append(folder / f"{index}.bmp")
+        paths[-1].write_bytes(cv2.imencode(".bmp", image)[1].tobytes())
     return Dataset(paths)
 
 
