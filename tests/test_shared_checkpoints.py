@@ -116,8 +116,9 @@ def test_int8_calibrated_on_one_camera_holds_on_other_scenes(shared, exported, v
 
 
 def test_a_defect_at_any_one_level_is_found(exported, val, monkeypatch):
-    detect = Detector(exported(MQA), conf=0.25 / 3, canvas=(640, 640))
-    expected = detect(images := val.images[:40])
+    """On the stock model: the MQA checkpoint finds next to nothing at stride 8."""
+    detect = Detector(exported(STOCK), conf=0.25 / 3, canvas=(640, 640))
+    expected = detect(images := val.images[:100])
     for defect, stride in product((lost_level, larger_boxes_at_one_level), (8, 16, 32)):
         plant(monkeypatch, "fp32", partial(defect, stride=stride))
         assert compare_detections(expected, detect(images), "int8")[1], (defect.__name__, stride)

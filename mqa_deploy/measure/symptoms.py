@@ -18,12 +18,17 @@ from mqa_deploy.runtime import Detections
 FALSE_ALARM = 1e-6
 # Two boxes of a class that overlap this much are the same object, however badly one of them fits.
 SAME_OBJECT_IOU = 0.3
-# Rounding seldom takes a detection from this far above the threshold (1 being a score of 1) to below a third of it.
-# For a very clear one that is rarer still, by the factor given.
-CLEAR, VERY_CLEAR, RARER = 0.15, 0.6, 20
+# Rounding seldom takes a detection from above the threshold to below a third of it, and the clearer it is, the less so.
+# Each pair is a height above the threshold (1 being a score of 1), and the factor on `Noise.share_lost` from there on.
+CLEARNESS = ((0, 1.5), (0.15, 1), (0.6, 0.05))
 PLACES_ALONG_A_SIDE = 24
-# Sizes by the square root of a box's area, over the image's longest side: roughly the head's three levels.
-SIZES = {"small objects": (0, 0.1), "medium objects": (0.1, 0.3), "large objects": (0.3, np.inf)}
+# Sizes by the square root of a box's area, over the image's longest side, so that each level of the head has its own.
+SIZES = {
+    "tiny objects": (0, 0.05),
+    "small objects": (0, 0.1),
+    "medium objects": (0.1, 0.3),
+    "large objects": (0.3, np.inf),
+}
 
 
 class Noise(NamedTuple):
@@ -71,10 +76,11 @@ def find_symptoms(
     findings = []
     for rows, symptom in ((forward, "are gone"), (backward, "are new")):
         height = (rows.score - conf) / max(1 - conf, 1e-9)
-        findings.append(
-            _too_common(rows, names, height > CLEAR, rows.is_lost, noise.share_lost, symptom)
-            or _too_common(rows, names, height > VERY_CLEAR, rows.is_lost, noise.share_lost / RARER, symptom)
+        tests = (
+            _too_common(rows, names, height > least, rows.is_lost, noise.share_lost * factor, symptom)
+            for least, factor in CLEARNESS
         )
+        findings.append(next(filter(None, tests), None))
     counted = _each_object_once(forward)
     for symptom, shows in _changes(forward, noise):
         findings.append(_too_common(forward, names, counted, shows, noise.share_beyond, symptom))
