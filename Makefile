@@ -22,7 +22,7 @@ demo: setup
 	touch $@
 
 test: setup $(NVIDIA_BINDINGS)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
