@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import cv2
@@ -181,7 +183,12 @@ def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(
     if int8_engine.manifest.build["weight_bits"] != 8 or os.uname().machine != "x86_64":
         pytest.skip("needs an x86 CPU with VNNI")
     assert "VNNI" in cli("predict", int8_engine.path, pictures[0], env=avx2, status=1).stderr
-    cli("build-engine", onnx_file, "--target", "cpu", "--int8", "--data", data_yaml, "-o", "m.cpu", env=avx2)
+    # With the instruction set capped, OpenVINO may still claim bf16, which no real AVX2 CPU does.
+    script = (
+        "from mqa_deploy.engine import cpu; cpu.has_bf16 = lambda _: False; from mqa_deploy.cli import main; main()"
+    )
+    arguments = ["build-engine", onnx_file, "--target", "cpu", "--int8", "--data", data_yaml, "-o", tmp_path / "m.cpu"]
+    subprocess.run([sys.executable, "-c", script, *arguments], env={**os.environ, **avx2}, check=True)
     assert "weight_bits: 7" in cli("inspect", "m.cpu").stdout
 
 
