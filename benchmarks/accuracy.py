@@ -1,46 +1,82 @@
 """mAP at each precision, built from the calibration pictures alone: `python -m benchmarks.accuracy --data DIR`."""
 
 import argparse
-import time
 from pathlib import Path
+from typing import NamedTuple, get_args
 
 import onnx
 
 from benchmarks.common import WORK, markdown, publish
-from mqa_deploy import Detector
+from benchmarks.scoring import Scorer
 from mqa_deploy.build import TensorRTOptions, build_engine
 from mqa_deploy.engine.fp16 import simulate_fp16
 from mqa_deploy.export import export
-from mqa_deploy.measure.accuracy import VAL_OPTIONS, detect_all, score, truths_for
-from mqa_deploy.measure.agreement import Tolerance, agree
-from mqa_deploy.measure.dataset import load_dataset
 from mqa_deploy.onnx_files import save_onnx
+from mqa_deploy.runtime.drawing import write_picture
+from mqa_deploy.runtime.manifest import Head
+from mqa_deploy.runtime.video import VideoFile
 
-VARIANTS = (("tensorrt", "fp16"), ("cpu", None), ("cpu", "int8"), ("tensorrt", "int8"))
+
+class Variant(NamedTuple):
+    target: str
+    precision: str | None
+    calibration: str | None = None
 
 
-def rows_for(data: Path, name: str, head: str) -> list[list[str]]:
-    val, calibration = load_dataset(data / "data/coco/coco.yaml"), data / "data/coco/images/calib"
-    code, graph = [data / "checkpoints/user_blocks.py"], WORK / "graph.onnx"
-    model = export(data / "checkpoints" / name, WORK / "accuracy.onnx", code=code, head=head).path or Path()  # type: ignore[arg-type]
-    expected = detect_all(Detector(model), val, **VAL_OPTIONS)
-    truths = truths_for(val, expected)
-    base = 100 * score(expected, truths).map
-    rows = [[name, head, "FP32 ONNX", f"{base:.2f}", "", "", "", ""]]
-    for target, precision in VARIANTS:
-        start, options = time.perf_counter(), TensorRTOptions(sm=86 if target == "tensorrt" else None)
-        pictures = calibration if precision == "int8" else None
-        built = build_engine(
-            model, target=target, precision=precision, data=pictures, tensorrt=options, save_onnx=graph
-        )
-        seconds, build = time.perf_counter() - start, built.manifest.build
-        save_onnx(simulate_fp16(onnx.load(graph)), graph)
-        found = detect_all(Detector(built.path if built.was_run else graph), val, **VAL_OPTIONS)
-        result, drift = 100 * score(found, truths).map, agree(expected, found, Tolerance(iou=0.5)).drift()[0]
-        share = f"{build.get('precision_share', build['int8']['share']):.1%}" if precision == "int8" else ""
-        label = f"{'cpu engine' if target == 'cpu' else 'TensorRT graph'}, {built.manifest.precision}"
-        rows.append(["", "", label, f"{result:.2f}", f"{result - base:+.2f}", f"{drift:.3f}", share, f"{seconds:.0f}"])
+VARIANTS = (
+    Variant("tensorrt", "fp16"),
+    Variant("cpu", None),
+    Variant("cpu", "int8", "COCO"),
+    Variant("tensorrt", "int8", "COCO"),
+)
+ONE_CAMERA = Variant("cpu", "int8", "one camera")
+
+
+def rows_for(data: Path, name: str, head: Head) -> list[list[str]]:
+    folder = WORK / f"accuracy-{Path(name).stem}-{head}"
+    model = folder / "fp32.onnx"
+    export(data / "checkpoints" / name, model, code=[data / "checkpoints/user_blocks.py"], head=head)
+    scorer = Scorer(model, data)
+    rows = [[name, head, "FP32 ONNX", f"{scorer.fp32_map:.2f}", "", "", ""]]
+    for variant in (*VARIANTS, ONE_CAMERA) if head == "nms" else VARIANTS:
+        runnable, label, share = build(model, variant, data)
+        result = scorer.score(runnable)
+        rows.append(["", "", label, f"{result.map:.2f}", f"{result.change:+.2f}", f"{result.drift:.3f}", share])
+        print(rows[-1], flush=True)
     return rows
+
+
+def build(model: Path, variant: Variant, data: Path) -> tuple[Path, str, str]:
+    """A file that runs here, its label, and the share of its arithmetic that is INT8."""
+    stem = "-".join(map(str, variant))
+    is_cpu, graph = variant.target == "cpu", model.with_name(f"{stem}.onnx")
+    images = {None: None, "COCO": data / "data/coco/images/calib", "one camera": camera_frames(data)}
+    built = build_engine(
+        model,
+        model.with_name(stem + (".cpu" if is_cpu else ".engine")),
+        target=variant.target,
+        precision=variant.precision,
+        data=images[variant.calibration],
+        tensorrt=TensorRTOptions(sm=None if is_cpu else 86),
+        save_onnx=graph,
+    )
+    save_onnx(simulate_fp16(onnx.load(graph)), graph)
+    record = built.manifest.build
+    share = f"{record.get('precision_share', record['int8']['share']):.1%}" if variant.calibration else ""
+    label = f"{'cpu engine' if is_cpu else 'TensorRT graph'}, {built.manifest.precision}"
+    if variant is ONE_CAMERA:
+        label += ", from one camera"
+    return built.path if built.was_run else graph, label, share
+
+
+def camera_frames(data: Path) -> Path:
+    """Every eleventh frame of a fixed indoor camera."""
+    folder = WORK / "one-camera"
+    if not folder.exists():
+        for number, frame in enumerate(VideoFile(data / "data/video/one-by-one-person-detection.mp4"), 1):
+            if number % 11 == 0:
+                write_picture(folder / f"{number}.jpg", frame)
+    return folder
 
 
 def main() -> None:
@@ -50,10 +86,10 @@ def main() -> None:
     rows = [
         row
         for name in ("yolo26n.pt", "yolo26n-mqa.pt")
-        for head in ("nms", "nms-free")
+        for head in get_args(Head)
         for row in rows_for(data, name, head)
     ]
-    header = ["Checkpoint", "Head", "Artefact", "mAP50-95", "Change", "Score drift", "INT8 share", "Build, s"]
+    header = ["Checkpoint", "Head", "Artefact", "mAP50-95", "Change", "Score drift", "INT8 share"]
     publish(Path("docs/accuracy.md"), "accuracy", markdown(header, rows))
 
 
