@@ -51,8 +51,8 @@ class TorchBackend(Backend):
             raise DeployError(
                 f"A checkpoint is run on the CPU only, as the reference. Leave out --device {placing.device}."
             )
-        if placing.threads:
-            torch.set_num_threads(placing.threads)
+        if threads := placing.library_threads:
+            torch.set_num_threads(threads)
         self.manifest, _ = describe(checkpoint, head, imgsz)
         self.network, self._lock = Network(checkpoint, self.manifest.head), Lock()
         for note in check_weights_are_used(checkpoint, allow_unused_weights):
