@@ -13,9 +13,7 @@ from mqa_deploy.engine.tensorrt_options import TensorRTOptions
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import PathLike, check_output
 from mqa_deploy.loading import as_onnx
-from mqa_deploy.measure.dataset import Dataset, load_dataset
-from mqa_deploy.measure.dataset.data_yaml import DataYaml
-from mqa_deploy.measure.dataset.loading import YAML_SUFFIXES
+from mqa_deploy.measure.dataset import Dataset, load_dataset, load_val_split
 from mqa_deploy.onnx_files import save_onnx as write_onnx
 from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime.artefacts import check_suffix, sidecar_of
@@ -33,6 +31,7 @@ def build_engine(
     precision: str | None = None,
     data: PathLike | None = None,
     max_drop: float = 1.0,
+    bits: int | None = None,
     tensorrt: TensorRTOptions | None = None,
     code: Sequence[PathLike] = (),
     optimize: bool = True,
@@ -55,7 +54,7 @@ def build_engine(
         check_output(written, *taken)
         taken.append(written)
     check_suffix(path, "cpu" if target == "cpu" else "tensorrt")
-    request = _request(source, path, precision, data, max_drop, code, progress)
+    request = _request(source, path, precision, data, max_drop, bits, code, progress)
     request = replace(request, optimize=optimize, save_onnx=graph_path)
     # Each target's libraries are imported only when it is asked for.
     if target == "tensorrt":
@@ -73,6 +72,7 @@ def quantize(
     output: PathLike | None = None,
     *,
     max_drop: float = 1.0,
+    bits: int | None = None,
     code: Sequence[PathLike] = (),
     progress: Progress = silent,
 ) -> Built:
@@ -81,7 +81,7 @@ def quantize(
     path = Path(output).expanduser() if output else source.with_suffix(".int8.onnx")
     check_output(path, source, Path(data))
     check_suffix(path, "onnx")
-    graph, manifest, _ = graph_for_tensorrt(_request(source, path, "int8", data, max_drop, code, progress))
+    graph, manifest, _ = graph_for_tensorrt(_request(source, path, "int8", data, max_drop, bits, code, progress))
     write_onnx(graph, path)
     return Built(path, manifest)
 
@@ -92,6 +92,7 @@ def _request(
     precision: str | None,
     data: PathLike | None,
     max_drop: float,
+    bits: int | None,
     code: Sequence[PathLike],
     progress: Progress,
 ) -> Request:
@@ -102,17 +103,15 @@ def _request(
     graph, manifest = as_onnx(source, code, progress)
     if precision == "int8" and data is None and manifest.precision != "int8":
         raise DeployError("--int8 needs pictures to calibrate on. Add --data DATA.yaml or --data FOLDER.")
-    dataset = None if data is None else load_dataset(data, "train", names=manifest.names)
-    validation = None if data is None else _val_split(Path(data).expanduser())
+    dataset = None if data is None else load_dataset(data, "train", names=manifest.names, bits=bits)
+    validation = None if data is None else _val_split(data, bits)
     manifest = replace(manifest, build={**manifest.build, "onnx": source.name, "mqa-deploy": __version__})
     return Request(graph, manifest, output, precision, dataset, max_drop, progress=progress, validation=validation)
 
 
-def _val_split(data: Path) -> Dataset | None:
-    if data.suffix.lower() not in YAML_SUFFIXES or data.is_dir() or not DataYaml(data).has_split("val"):
-        return None
+def _val_split(data: PathLike, bits: int | None) -> Dataset | None:
     try:
-        return load_dataset(data, "val")
+        return load_val_split(data, bits)
     except DeployError as error:  # often only the calibration images are copied to the device
         warnings.warn(f"INT8 is not judged on the val split, which cannot be read: {error}", stacklevel=3)
         return None

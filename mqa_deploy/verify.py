@@ -11,7 +11,7 @@ from mqa_deploy.files import PathLike, check_output
 from mqa_deploy.loading import as_backend
 from mqa_deploy.measure.accuracy import detect_all
 from mqa_deploy.measure.agreement import Agreement
-from mqa_deploy.measure.dataset import Dataset, load_dataset, readable_images
+from mqa_deploy.measure.dataset import Dataset, load_dataset, readable_part
 from mqa_deploy.measure.tensors import first_divergence, layer_of, rms_error
 from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.progress import Progress, silent
@@ -19,7 +19,6 @@ from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of
 from mqa_deploy.runtime.backends import Placing
 from mqa_deploy.runtime.drawing import draw, write_picture
-from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.letterbox import letterboxed
 
 WORST_SHOWN = 4
@@ -46,6 +45,7 @@ def verify(
     *,
     code: Sequence[PathLike] = (),
     conf: float = 0.25,
+    bits: int | None = None,
     save: PathLike = "verify-output",
     progress: Progress = silent,
 ) -> list[Comparison]:
@@ -57,10 +57,9 @@ def verify(
     like = next((backend.manifest for backend in opened.values()), None)
     head, size = (like.head, like.imgsz if like.fixed_canvas else max(like.imgsz)) if like else (None, None)
     backends = [opened.get(path) or as_backend(path, Placing(), code, head, size) for path in paths]
-    detectors = [Detector(backend, conf) for backend in backends]
     try:
-        dataset = load_dataset(data, names=detectors[0].names)
-        dataset = replace(dataset, images=readable_images(dataset.images))
+        dataset = readable_part(load_dataset(data, names=backends[0].manifest.names, bits=bits))
+        detectors = [Detector(backend, conf, bits=dataset.bits) for backend in backends]
         # Lower than `conf`, so that a score which only just crosses it still finds its partner.
         found = [detect_all(one, dataset, progress, conf=conf / 3, max_det=1000) for one in detectors]
         if not any((one.confidence > conf).any() for one in found[0]):
@@ -77,13 +76,13 @@ def verify(
                 drawings = [
                     _draw(dataset, i, found[0][i], found[index][i], comparison.agreement, conf, folder) for i in worst
                 ]
-                layer = _first_layer(detectors[0], detector, dataset.images[worst[0]], comparison.precision)
+                layer = _first_layer(detectors[0], detector, dataset, worst[0], comparison.precision)
                 comparison = replace(comparison, first_layer=layer, drawings=drawings)
             comparisons.append(comparison)
         return comparisons
     finally:
-        for detector in detectors:
-            detector.close()
+        for backend in backends:
+            backend.close()
 
 
 def _compare(
@@ -124,7 +123,7 @@ def _draw(
     If there is no such detection, all of them are drawn.
     """
     source = dataset.images[index]
-    image, path = load_image(source), folder / f"{source.name}.jpg"
+    image, path = dataset.read(source), folder / f"{source.name}.jpg"
     sides = ((expected.take(agreement.missing[index]), GREEN), (found.take(agreement.extra[index]), RED))
     if not any(len(side) for side, _ in sides):
         sides = ((expected.take(expected.confidence > conf), GREEN), (found.take(found.confidence > conf), RED))
@@ -133,11 +132,11 @@ def _draw(
     return path
 
 
-def _first_layer(reference: Detector, other: Detector, picture: Path, precision: str) -> str:
+def _first_layer(reference: Detector, other: Detector, dataset: Dataset, index: int, precision: str) -> str:
     if reference.manifest.channels != other.manifest.channels:
         return "the input"
     fixed = next((one.manifest for one in (reference, other) if one.manifest.fixed_canvas), other.manifest)
-    images = letterboxed(load_image(picture, fixed.channels), fixed)
+    images = letterboxed(dataset.read(dataset.images[index], fixed.channels), fixed)
     try:
         expected, found = (one.backend.inner_tensors(images) for one in (reference, other))
     except DeployError as error:

@@ -23,6 +23,7 @@ Optimize = Annotated[bool, Option(help="Fold the graph. Turn it off to compare, 
 AllowUnusedWeights = Annotated[
     bool, Option("--allow-unused-weights", help="Accept a checkpoint with weights that the installed code never uses.")
 ]
+Bits = Annotated[int | None, Option(help="How many bits of a 16-bit image are used, such as 12.")]
 MaxDrop = Annotated[float, Option(help="The mAP points that INT8 may lose.")]
 
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from mqa_deploy.cli.arguments import (
     AllowUnusedWeights,
+    Bits,
     Code,
     HeadName,
     MaxDrop,
@@ -96,6 +97,7 @@ def build_engine(
     int8: Annotated[bool, Option("--int8", help="Calibrate on --data, and fail if accuracy is lost.")] = False,
     data: Annotated[Path | None, Option(help="A data YAML (its train split) or a folder of pictures.")] = None,
     max_drop: MaxDrop = 1.0,
+    bits: Bits = None,
     sm: Annotated[int | None, Option(help="Build with no GPU, for this compute capability (TensorRT-RTX).")] = None,
     profile: Annotated[list[str] | None, Option(metavar="HxW", help="A canvas to tune for. Repeatable.")] = None,
     workspace: Annotated[int | None, Option(min=1, metavar="MIB", help="TensorRT's scratch memory limit.")] = None,
@@ -119,6 +121,7 @@ def build_engine(
             precision="int8" if int8 else "fp16" if fp16 else "fp32" if fp32 else None,
             data=data,
             max_drop=max_drop,
+            bits=bits,
             tensorrt=options,
             code=code or (),
             optimize=optimize,
@@ -133,13 +136,14 @@ def quantize(
     data: Annotated[Path, Option(help="A data YAML (its train split) or a folder of pictures.")],
     output: Output = None,
     max_drop: MaxDrop = 1.0,
+    bits: Bits = None,
     code: Code = None,
 ) -> None:
     """Make TensorRT's INT8 graph on a PC, for build-engine to build on the device."""
     from mqa_deploy import build
 
     with progress() as step:
-        built = build.quantize(model, data, output, max_drop=max_drop, code=code or (), progress=step)
+        built = build.quantize(model, data, output, max_drop=max_drop, bits=bits, code=code or (), progress=step)
     say(f"Wrote {built.path}. On the device, run: mqa-deploy build-engine {built.path.name}")
     _report_int8(built.manifest.build["int8"])
 

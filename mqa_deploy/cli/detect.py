@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from mqa_deploy.cli.arguments import Device, Threads, parse_list, word
+from mqa_deploy.cli.arguments import Bits, Device, Threads, parse_list, word
 from mqa_deploy.cli.output import complain, progress, remark, say
 from mqa_deploy.errors import DeployError
 
@@ -40,7 +40,7 @@ def predict(
     max_det: int = 300,
     classes: Annotated[str | None, Option(help="Names or indices to keep, with commas.")] = None,
     agnostic: Annotated[bool, Option("--agnostic", help="Let boxes of different classes suppress each other.")] = False,
-    bits: Annotated[int | None, Option(help="How many bits of a 16-bit picture are used, such as 12.")] = None,
+    bits: Bits = None,
     device: Device = None,
     threads: Threads = None,
     ray: Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray and write Parquet to --save.")] = None,

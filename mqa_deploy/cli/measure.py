@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from mqa_deploy.cli.arguments import Code, Device, HeadName, JsonFile, Threads, parse_canvas, parse_size, word
+from mqa_deploy.cli.arguments import Bits, Code, Device, HeadName, JsonFile, Threads, parse_canvas, parse_size, word
 from mqa_deploy.cli.output import progress, say, table, write_json
 from mqa_deploy.errors import DeployError
 from mqa_deploy.files import check_output
@@ -26,6 +26,7 @@ def val(
     max_det: Annotated[
         int | None, Option(min=1, help="Detections to score in a picture. Default: 300, or the most objects in one.")
     ] = None,
+    bits: Bits = None,
     json_file: JsonFile = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="The PR plot. Default: beside --json, as .png.")] = None,
     code: Code = None,
@@ -51,8 +52,8 @@ def val(
         check_plot_name(plot)
     with progress() as step:
         backend = as_backend(model, Placing(word(device), threads), code or (), word(head), parse_size(imgsz))  # type: ignore[arg-type]
-        with Detector(backend, canvas=parse_canvas(canvas) if canvas else None) as detector:
-            dataset = load_dataset(data, split, annotations, detector.names)
+        dataset = load_dataset(data, split, annotations, backend.manifest.names, bits)
+        with Detector(backend, canvas=parse_canvas(canvas) if canvas else None, bits=dataset.bits) as detector:
             for output in filter(None, (json_file, plot)):
                 _check_report(output, model, data, *filter(None, [annotations]), *dataset.images * output.exists())
             accuracy = validate(detector, dataset, step, max_det)
@@ -78,13 +79,14 @@ def verify(
     data: Data,
     code: Code = None,
     conf: float = 0.25,
+    bits: Bits = None,
     save: Annotated[Path, Option(metavar="FOLDER", help="Where to draw disagreements.")] = Path("verify-output"),
 ) -> None:
     """Compare artefacts detection by detection. Exits with 1 if any disagrees with the first."""
     from mqa_deploy.verify import verify
 
     with progress() as step:
-        comparisons = verify(models, data, code=code or (), conf=conf, save=save, progress=step)
+        comparisons = verify(models, data, code=code or (), conf=conf, bits=bits, save=save, progress=step)
     rows = [
         (
             one.model,

@@ -7,15 +7,42 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
+from ultralytics.data import base
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.utils.ops import xyxy2xywh
+from ultralytics.utils.patches import imread as ultralytics_imread
 
 from mqa_deploy.files import sha256
-from mqa_deploy.measure.dataset import readable_images
-from mqa_deploy.runtime.images import picture_size
+from mqa_deploy.measure.dataset import readable_part
+from mqa_deploy.runtime.images import load_image, picture_size
 
 # The rest of the free space is left for the checkpoints.
 MAX_SHARE_OF_DISK = 0.9
+
+
+class ImagePath(str):
+    """A file of our data sets. Ultralytics reads it with our reader, so that training sees what an app will."""
+
+    bits: int | None
+
+    @classmethod
+    def of(cls, path: Path, bits: int | None) -> "ImagePath":
+        result = cls(path)
+        result.bits = bits
+        return result
+
+
+def _imread(path: str, flags: int = cv2.IMREAD_COLOR) -> np.ndarray | None:
+    """Ultralytics' own keeps the high byte of 16 bits, which leaves a 12-bit image nearly black."""
+    if not isinstance(path, ImagePath):
+        return ultralytics_imread(path, flags)
+    return load_image(path, 1 if flags == cv2.IMREAD_GRAYSCALE else 3, bits=path.bits)
+
+
+# Set at import, since the data loader's processes need it too. It passes every other path on.
+base.imread = _imread  # type: ignore[assignment]
 
 
 class LabelledPictures(YOLODataset):
@@ -25,7 +52,8 @@ class LabelledPictures(YOLODataset):
         images = img_path.images
         is_count = isinstance(self.fraction, int)
         count = self.fraction if is_count else max(round(len(images) * self.fraction), 1)
-        return [str(image) for image in readable_images(images[: int(count)])]
+        readable = readable_part(img_path.subset(images[: int(count)]))
+        return [ImagePath.of(image, readable.bits) for image in readable.images]
 
     def get_labels(self) -> list[dict[str, Any]]:
         return [self._label_of(file) for file in self.im_files]

@@ -10,6 +10,7 @@ from mqa_deploy.errors import DeployError
 FULL_WHITE = 65535
 # Only a value above this proves that an image is not from a 10- to 14-bit camera.
 CAMERA_WHITE = 16383
+HOW_TO_GIVE_BITS = "--bits N, or a line 'bits: N' in a data YAML"
 
 
 class StatedDepth(NamedTuple):
@@ -44,7 +45,7 @@ def _white_level(samples: np.ndarray, stated: StatedDepth | None, bits: int | No
         if peak > white:
             raise DeployError(
                 f"{what} has values up to {peak:,}; with bits={bits}, expected at most {white:,}. "
-                "Give the depth of the camera that took it (--bits in predict)."
+                f"Give the depth of the camera that took it ({HOW_TO_GIVE_BITS})."
             )
         return white
     if peak > CAMERA_WHITE or _is_widened_from_8_bits(samples):
@@ -53,7 +54,7 @@ def _white_level(samples: np.ndarray, stated: StatedDepth | None, bits: int | No
     raise DeployError(
         f"{what} is stored in 16 bits, but its values reach only {peak:,} of {FULL_WHITE:,} and it states no depth. "
         f"It may hold {likely}-bit data, which would look nearly black, or be a dark 16-bit image. "
-        f"Give the camera's depth, such as bits={likely} or bits=16 (--bits in predict)."
+        f"Give the camera's depth, such as bits={likely} or bits=16 ({HOW_TO_GIVE_BITS})."
     )
 
 

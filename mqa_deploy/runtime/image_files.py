@@ -96,7 +96,7 @@ def _decode_wide_planes(data: Encoded, reading: Reading) -> np.ndarray:
     if image.max() <= (CAMERA_WHITE + 1) >> 8 and reading.bits != 16:
         raise DeployError(
             f"{reading.name} stores each colour apart, and seems to fill under 16 bits; expected interleaved colours. "
-            "Save it again that way, or give bits=16 (--bits in predict) if it is a dark 16-bit image."
+            "Save it again that way, or give bits=16 (--bits 16) if it is a dark 16-bit image."
         )
     return from_array(image, reading)
 

@@ -1,33 +1,32 @@
 """Other scenes made from the few at hand, since calibration images often come from one fixed camera."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice, pairwise, product
-from pathlib import Path
 
 import cv2
 import numpy as np
 
-from mqa_deploy.runtime.images import load_image
+from mqa_deploy.measure.dataset import Dataset
 from mqa_deploy.runtime.manifest import Canvas
 
 
-def collage(paths: Sequence[Path], size: Canvas, channels: int, rng: np.random.Generator) -> np.ndarray:
+def collage(dataset: Dataset, size: Canvas, channels: int, rng: np.random.Generator) -> np.ndarray:
     """To calibrate on: a grid of parts of the images, each at its own scale and in its own colours and light."""
     result, cells = np.empty((*size, channels), np.uint8), int(rng.choice([1, 1, 2, 2, 3]))
     rows, columns = (np.linspace(0, side, cells + 1).astype(int).tolist() for side in size)
     for (top, bottom), (left, right) in product(pairwise(rows), pairwise(columns)):
-        part = _random_part(load_image(paths[int(rng.integers(len(paths)))], channels), rng)
+        part = _random_part(dataset.read(dataset.images[int(rng.integers(len(dataset.images)))], channels), rng)
         result[top:bottom, left:right] = _relight(_resize(part, (bottom - top, right - left)), rng)
     return result
 
 
-def variations(paths: Sequence[Path], size: Canvas, count: int) -> Iterator[np.ndarray]:
+def variations(dataset: Dataset, size: Canvas, count: int) -> Iterator[np.ndarray]:
     """To judge by: the images as another camera might see them. None of these changes is made for calibration."""
     changes: list[Callable[[np.ndarray], np.ndarray]] = [_closer, _farther, _at_dusk, _overexposed, _in_grey]
     # Each round gives every image the next change, so that no pair comes twice.
-    turns = islice(product(range(len(changes)), enumerate(paths)), count)
+    turns = islice(product(range(len(changes)), enumerate(dataset.images)), count)
     for round_number, (index, path) in turns:
-        yield changes[(round_number + index) % len(changes)](_cover(load_image(path), size))
+        yield changes[(round_number + index) % len(changes)](_cover(dataset.read(path), size))
 
 
 def _random_part(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:

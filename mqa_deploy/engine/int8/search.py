@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
@@ -17,14 +17,14 @@ from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
 from mqa_deploy.engine.int8.sensitivity import RELEVANT_LOGIT, choose_int8_sites, measure_sensitivity
 from mqa_deploy.engine.int8.structure import Site
 from mqa_deploy.errors import DeployError
-from mqa_deploy.measure.dataset import Dataset, readable_images
+from mqa_deploy.measure.dataset import Dataset, readable_part
 from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.progress import Progress
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
-from mqa_deploy.runtime.images import load_image, picture_size
+from mqa_deploy.runtime.images import picture_size
 from mqa_deploy.runtime.letterbox import letterboxed, place
 from mqa_deploy.runtime.manifest import INPUT, LOGITS, Manifest
 
@@ -46,14 +46,14 @@ class Quantised:
     float_convs: list[str]
 
 
-def split_pictures(dataset: Dataset) -> tuple[list[Path], Dataset]:
+def split_pictures(dataset: Dataset) -> tuple[Dataset, Dataset]:
     """A fixed random choice: three quarters to calibrate on, and the rest to judge by."""
     # More than can be used are read, so that a damaged one costs nothing.
-    order = readable_images(_shuffled(dataset.images)[: 2 * (MAX_CALIBRATION + MAX_HELD_OUT)])
+    order = readable_part(dataset.subset(_shuffled(dataset.images)[: 2 * (MAX_CALIBRATION + MAX_HELD_OUT)])).images
     if len(order) < MIN_PICTURES:
         raise DeployError(f"--data has {len(order)} pictures; INT8 needs {MIN_PICTURES} or more, ideally 500.")
     held_out = min(len(order) // 4, MAX_HELD_OUT)
-    return order[held_out:][:MAX_CALIBRATION], _to_judge_by(dataset, order[:held_out])
+    return dataset.subset(order[held_out:][:MAX_CALIBRATION]), _by_shape(dataset.subset(order[:held_out]))
 
 
 def quantise_within(
@@ -76,7 +76,7 @@ def quantise_within(
         progress("Running FP32 on the images to judge by")
         others = {"variations of them": _write_variations(held_out, manifest, Path(folder))}
         if validation and (unseen := sorted(set(validation.images) - set(dataset.images))):
-            others["val images"] = _to_judge_by(validation, readable_images(_shuffled(unseen)[:MAX_HELD_OUT]))
+            others["val images"] = _by_shape(readable_part(validation.subset(_shuffled(unseen)[:MAX_HELD_OUT])))
         gates = _open_gates(model, held_out, others)
         quantiser, sensitivity = _calibrate(model, manifest, calibration, scheme, progress)
         failures = ["too few of its layers can be quantised"]
@@ -87,13 +87,13 @@ def quantise_within(
                 break
             progress(f"Judging the model with {share:.0%} of its arithmetic in INT8")
             quantised = quantiser.quantise(sites)
-            with Detector(open_candidate(quantised)) as candidate:
+            with Detector(open_candidate(quantised), bits=dataset.bits) as candidate:
                 verdicts = {name: gate.judge(candidate, max_drop) for name, gate in gates.items()}
             reasons = {name: verdict.failures(max_drop) for name, verdict in verdicts.items()}
             failures = [f"on the {name}, {' and '.join(texts[:3])}" for name, texts in reasons.items() if texts]
             if not failures:
                 in_float = [name for site in quantiser.sites if site not in sites for name in site.convs]
-                return Quantised(quantised, verdicts, share, len(calibration), in_float)
+                return Quantised(quantised, verdicts, share, len(calibration.images), in_float)
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
         f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more varied pictures, or leave out --int8."
@@ -104,22 +104,22 @@ def _shuffled(paths: list[Path]) -> list[Path]:
     return [paths[index] for index in np.random.default_rng(0).permutation(len(paths))]
 
 
-def _to_judge_by(dataset: Dataset, paths: list[Path]) -> Dataset:
+def _by_shape(dataset: Dataset) -> Dataset:
     """In order of shape, so that a candidate needs one compiled canvas at a time."""
-    return replace(dataset, images=sorted(paths, key=lambda path: np.divide(*picture_size(path))))
+    return dataset.subset(sorted(dataset.images, key=lambda path: np.divide(*picture_size(path))))
 
 
 def _write_variations(held_out: Dataset, manifest: Manifest, folder: Path) -> Dataset:
     size = place(picture_size(held_out.images[len(held_out.images) // 2]), manifest).resized
     paths = []
-    for index, image in enumerate(variations(held_out.images, size, VARIATIONS)):
+    for index, image in enumerate(variations(held_out, size, VARIATIONS)):
         paths.append(folder / f"{index}.bmp")
         paths[-1].write_bytes(cv2.imencode(".bmp", image)[1].tobytes())
     return Dataset(paths)
 
 
 def _open_gates(model: onnx.ModelProto, held_out: Dataset, others: dict[str, Dataset]) -> dict[str, Gate]:
-    with Detector(OnnxRuntimeBackend(model.SerializeToString(), Placing())) as reference:
+    with Detector(OnnxRuntimeBackend(model.SerializeToString(), Placing()), bits=held_out.bits) as reference:
         gates = {HELD_OUT: Gate(reference, held_out)}
         for name, images in others.items():
             with suppress(TooFewObjects):  # the build's report lists the images that it was judged on
@@ -128,17 +128,17 @@ def _open_gates(model: onnx.ModelProto, held_out: Dataset, others: dict[str, Dat
 
 
 def _calibrate(
-    model: onnx.ModelProto, manifest: Manifest, paths: list[Path], scheme: Scheme, progress: Progress
+    model: onnx.ModelProto, manifest: Manifest, dataset: Dataset, scheme: Scheme, progress: Progress
 ) -> tuple[Quantiser, dict[Site, float]]:
     """On the given images, on collages of them and on generated ones. Returns each site's sensitivity too."""
     size = place((9, 16), manifest).canvas
 
     def given() -> Iterator[np.ndarray]:
-        return (letterboxed(load_image(path, manifest.channels), manifest) for path in paths)
+        return (letterboxed(dataset.read(path, manifest.channels), manifest) for path in dataset.images)
 
     def collages() -> Iterator[np.ndarray]:
         rng = np.random.default_rng(0)
-        return (collage(paths, size, manifest.channels, rng)[None] for _ in range(COLLAGES))
+        return (collage(dataset, size, manifest.channels, rng)[None] for _ in range(COLLAGES))
 
     def announced(images: Iterator[np.ndarray], kind: str, count: int) -> Iterator[np.ndarray]:
         for number, image in enumerate(images, 1):
@@ -147,7 +147,7 @@ def _calibrate(
 
     generated = (probe_images(manifest.input_shape(size), seed) for seed in range(GENERATED_IMAGES))
     made_up = announced(chain(collages(), generated), "made-up picture", COLLAGES + GENERATED_IMAGES)
-    quantiser = Quantiser(model, scheme, announced(given(), "picture", len(paths)), made_up)
+    quantiser = Quantiser(model, scheme, announced(given(), "picture", len(dataset.images)), made_up)
     candidates = [*islice(given(), 3 * SENSITIVITY_PICTURES), *islice(collages(), SENSITIVITY_PICTURES)]
     return quantiser, measure_sensitivity(quantiser, _busiest(model, candidates), progress)
 

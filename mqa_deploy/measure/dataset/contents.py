@@ -1,6 +1,7 @@
 """A data set once it has been found: its pictures, its classes and its labels."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,20 +12,26 @@ from mqa_deploy.measure.dataset.classes import match_classes
 from mqa_deploy.measure.dataset.label_files import check_pairing, find_label_files
 from mqa_deploy.measure.dataset.truth import Truth
 from mqa_deploy.measure.dataset.yolo_labels import read_yolo_labels
-from mqa_deploy.runtime.images import picture_size
+from mqa_deploy.runtime.images import load_image, picture_size
 
 ANY_CLASS_COUNT = 1 << 30
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """For a part of one, use `dataclasses.replace(dataset, images=...)`."""
-
     images: list[Path]
     names: tuple[str, ...] | None = None
     coco: dict[Path, Truth] | None = field(default=None, repr=False)
     keypoint_numbers: int = 0
     """How many numbers follow the box in each YOLO row of a pose data set."""
+    bits: int | None = None
+    """The depth of images that are stored in 16 bits and state none."""
+
+    def subset(self, images: Iterable[Path]) -> "Dataset":
+        return replace(self, images=list(images))
+
+    def read(self, image: Path, channels: int = 3) -> np.ndarray:
+        return load_image(image, channels, bits=self.bits)
 
     @cached_property
     def label_files(self) -> dict[Path, Path]:

@@ -3,22 +3,24 @@
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from mqa_deploy.errors import DeployError
-from mqa_deploy.runtime.images import load_image, picture_size
+from mqa_deploy.measure.dataset.contents import Dataset
+from mqa_deploy.runtime.images import picture_size
 
 MAX_REPORTED = 20
 # Each holds a whole decoded picture in memory.
 DECODING_THREADS = 8
 
 
-def readable_images(images: Sequence[Path]) -> list[Path]:
+def readable_part(dataset: Dataset) -> Dataset:
     """Every picture is decoded in full, since a file that was cut short still has a sound header."""
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
-        faults = list(pool.map(_fault_of, images))
-    report_damaged([fault for fault in faults if fault is not None], len(images))
-    return [image for image, fault in zip(images, faults, strict=True) if fault is None]
+        faults = list(pool.map(partial(_fault_of, dataset), dataset.images))
+    report_damaged([fault for fault in faults if fault is not None], len(dataset.images))
+    return dataset.subset(image for image, fault in zip(dataset.images, faults, strict=True) if fault is None)
 
 
 def report_damaged(faults: Sequence[DeployError], pictures: int) -> None:
@@ -34,9 +36,9 @@ def report_damaged(faults: Sequence[DeployError], pictures: int) -> None:
     warnings.warn("\n  ".join(lines), stacklevel=2)
 
 
-def _fault_of(image: Path) -> DeployError | None:
+def _fault_of(dataset: Dataset, image: Path) -> DeployError | None:
     try:
-        load_image(image)
+        dataset.read(image)
         picture_size(image)
     except DeployError as error:
         return DeployError(str(error))  # without the traceback, which holds the file's bytes

@@ -75,6 +75,12 @@ class DataYaml:
             )
         return tuple(names)
 
+    def bits(self) -> int | None:
+        bits = self._settings.get("bits")
+        if bits is not None and not str(bits).isdecimal():
+            raise DeployError(f"{self.path} has bits: {bits}; expected a whole number from 8 to 16.")
+        return None if bits is None else int(bits)
+
     def keypoint_numbers(self) -> int:
         """Without this, a pose row's box and keypoints would be taken for a polygon."""
         shape = self._settings.get("kpt_shape", ["0"])

@@ -11,26 +11,44 @@ from mqa_deploy.measure.dataset.coco import images_near, read_coco
 from mqa_deploy.measure.dataset.contents import Dataset
 from mqa_deploy.measure.dataset.data_yaml import DataYaml
 from mqa_deploy.measure.dataset.locate import images_in
+from mqa_deploy.runtime.bit_depth import check_bits
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def load_dataset(
-    source: PathLike, split: str = "val", annotations: PathLike | None = None, names: tuple[str, ...] = ()
+    source: PathLike,
+    split: str = "val",
+    annotations: PathLike | None = None,
+    names: tuple[str, ...] = (),
+    bits: int | None = None,
 ) -> Dataset:
     """`split` chooses within a YAML. `annotations` is a COCO JSON to use in place of YOLO labels.
 
     `names` are the model's classes, which a COCO JSON's categories are matched with.
+    `bits` is the depth of 16-bit images that state none. A YAML can give it too.
     """
     path = Path(source).expanduser()
-    suffix = "" if path.is_dir() else path.suffix.lower()
-    if suffix == ".json":
-        return _from_coco(images_near(path), Path(annotations or path), names)
-    data_yaml = DataYaml(path) if suffix in YAML_SUFFIXES else None
-    images = data_yaml.images(split) if data_yaml else images_in(path)
-    if annotations:
-        return _from_coco(images, Path(annotations), names)
-    return _from_yolo(Dataset(images), data_yaml)
+    data_yaml = DataYaml(path) if is_data_yaml(path) else None
+    if bits is None and data_yaml:
+        bits = data_yaml.bits()
+    check_bits(bits)
+    if path.suffix.lower() == ".json" and not path.is_dir():
+        images, annotations = images_near(path), annotations or path
+    else:
+        images = data_yaml.images(split) if data_yaml else images_in(path)
+    dataset = _from_coco(images, Path(annotations), names) if annotations else _from_yolo(Dataset(images), data_yaml)
+    return replace(dataset, bits=bits)
+
+
+def load_val_split(source: PathLike, bits: int | None = None) -> Dataset | None:
+    """None unless `source` is a YAML that has one."""
+    path = Path(source).expanduser()
+    return load_dataset(path, "val", bits=bits) if is_data_yaml(path) and DataYaml(path).has_split("val") else None
+
+
+def is_data_yaml(path: Path) -> bool:
+    return path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
 
 
 def _from_coco(images: list[Path], annotations: Path, names: tuple[str, ...]) -> Dataset:
