@@ -9,11 +9,11 @@ import onnx
 from benchmarks.common import WORK, markdown, publish
 from benchmarks.scoring import Scorer
 from mqa_deploy.build import TensorRTOptions, build_engine
+from mqa_deploy.core.manifest import Head
+from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.engine.fp16 import simulate_fp16
 from mqa_deploy.export import export
-from mqa_deploy.onnx_files import save_onnx
 from mqa_deploy.runtime.drawing import write_picture
-from mqa_deploy.runtime.manifest import Head
 from mqa_deploy.runtime.video import VideoFile
 
 

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 
 from mqa_deploy.build import build_engine
+from mqa_deploy.core.files import write_files
 from mqa_deploy.export import export
-from mqa_deploy.files import write_files
 from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.video import VideoFile

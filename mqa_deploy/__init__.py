@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.offline import switch_off_telemetry
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.telemetry import switch_off_telemetry
 
 if TYPE_CHECKING:
     from mqa_deploy.runtime import Detections, Detector, LiveSource, draw

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from mqa_deploy.build import build_engine
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import existing_file, sha256, write_files
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.export import export
 from mqa_deploy.export.checkpoint import load_checkpoint
-from mqa_deploy.files import existing_file, sha256, write_files
 from mqa_deploy.graph_opt.report import gflops
 from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import load_dataset
@@ -23,7 +24,6 @@ from mqa_deploy.measure.timing import medians
 from mqa_deploy.models.graft import Grafted, Plan, graft
 from mqa_deploy.models.guards import SETTINGS_TO_REPEAT
 from mqa_deploy.models.train import RECIPE, resume, train, usual_frozen_epochs
-from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.letterbox import place
 

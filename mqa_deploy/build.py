@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from mqa_deploy import __version__
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike, check_output
+from mqa_deploy.core.onnx_files import save_onnx as write_onnx
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
 from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
 from mqa_deploy.engine.tensorrt_options import TensorRTOptions
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike, check_output
 from mqa_deploy.loading import as_onnx
 from mqa_deploy.measure.dataset import Dataset, load_dataset, load_val_split
-from mqa_deploy.onnx_files import save_onnx as write_onnx
-from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime.artefacts import check_suffix, sidecar_of
 
 __all__ = ["Built", "TensorRTOptions", "build_engine", "quantize"]

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from mqa_deploy.errors import DeployError, DeviceError, brief
-from mqa_deploy.extras import require
+from mqa_deploy.core.errors import DeployError, DeviceError, brief
+from mqa_deploy.core.extras import require
 from mqa_deploy.predict.folder import OutputFolder, Saving, job_id, open_folder
 from mqa_deploy.predict.growing import Record
 from mqa_deploy.predict.inputs import has_changed, stamp_of

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.files import PathLike
+from mqa_deploy.core.files import PathLike
+from mqa_deploy.core.manifest import Manifest, canvas_text
 from mqa_deploy.runtime.artefacts import CpuEngine, TensorRTEngine, kind_of
-from mqa_deploy.runtime.manifest import Manifest, canvas_text
 
 
 def inspect(path: PathLike, code: Sequence[PathLike] = ()) -> dict[str, Any]:
@@ -62,8 +62,8 @@ def _checkpoint(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
 def _onnx(path: Path) -> dict[str, Any]:
     import onnx
 
+    from mqa_deploy.core.onnx_files import load_onnx, metadata_of, opset_of, read_manifest
     from mqa_deploy.graph_opt.report import attention_blocks
-    from mqa_deploy.onnx_files import load_onnx, metadata_of, opset_of, read_manifest
 
     model = load_onnx(path)
     manifest = read_manifest(model, path)

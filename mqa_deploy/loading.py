@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike
-from mqa_deploy.progress import Progress, silent
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike
+from mqa_deploy.core.manifest import Canvas, Head, Manifest
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.runtime.artefacts import kind_of
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
-from mqa_deploy.runtime.manifest import Canvas, Head, Manifest
 
 if TYPE_CHECKING:
     import onnx
@@ -20,8 +20,8 @@ def as_onnx(
     path: Path, code: Sequence[PathLike] = (), progress: Progress = silent, allow_unused_weights: bool = False
 ) -> tuple["onnx.ModelProto", Manifest]:
     """A graph with our inputs and outputs, from our export, Ultralytics' export or a checkpoint."""
+    from mqa_deploy.core.onnx_files import load_onnx, read_manifest
     from mqa_deploy.graph_opt.from_ultralytics import from_ultralytics
-    from mqa_deploy.onnx_files import load_onnx, read_manifest
 
     kind = kind_of(path)
     if kind == "checkpoint":

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike, check_output
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike, check_output
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.loading import as_backend
 from mqa_deploy.measure.accuracy import detect_all
 from mqa_deploy.measure.agreement import Agreement
 from mqa_deploy.measure.dataset import Dataset, load_dataset, readable_part
 from mqa_deploy.measure.tensors import first_divergence, layer_of, rms_error
 from mqa_deploy.measure.verdict import compare_detections
-from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of
 from mqa_deploy.runtime.backends import Placing

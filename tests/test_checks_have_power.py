@@ -10,6 +10,7 @@ import pytest
 
 from mqa_deploy import Detections, Detector
 from mqa_deploy.build import build_engine
+from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.engine.checks import mismatch, outputs_of
 from mqa_deploy.engine.fp16 import simulate_fp16
@@ -19,7 +20,6 @@ from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
 from mqa_deploy.measure.dataset import load_dataset
 from mqa_deploy.measure.symptoms import FALSE_ALARM, most_by_chance
 from mqa_deploy.measure.verdict import compare_detections
-from mqa_deploy.onnx_files import read_manifest
 from mqa_deploy.verify import verify
 from tests.support.compare import assert_sound_on_random_subsets
 from tests.support.defects import DEFECTS, larger_boxes_at_one_level, lost_class, plant, spoil

@@ -7,7 +7,7 @@ import pytest
 
 ON_ARM = """
 import pathlib, platform, sys
-from mqa_deploy import offline_cores
+from mqa_deploy.core import offline_cores
 platform.machine, offline_cores.CPU_FOLDER = lambda: "aarch64", pathlib.Path()
 from mqa_deploy.cli import main
 main()

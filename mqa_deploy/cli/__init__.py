@@ -16,8 +16,8 @@ import typer
 from mqa_deploy import __version__
 from mqa_deploy.cli import convert, detect, doctor, measure, models
 from mqa_deploy.cli.output import complain, say
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.extras import explain_import_error
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.extras import explain_import_error
 
 REPEATED_SIGNAL_SECONDS = 2
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 Code = Annotated[
     list[str] | None,

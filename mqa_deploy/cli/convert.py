@@ -18,7 +18,7 @@ from mqa_deploy.cli.arguments import (
     word,
 )
 from mqa_deploy.cli.output import progress, say, table
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 if TYPE_CHECKING:
     from mqa_deploy.engine.report import Built

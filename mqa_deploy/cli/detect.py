@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 
 from mqa_deploy.cli.arguments import Bits, Device, Threads, parse_list, word
 from mqa_deploy.cli.output import complain, progress, remark, say
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 if TYPE_CHECKING:
     from mqa_deploy.distributed import Outcome

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from mqa_deploy.cli.arguments import word
 from mqa_deploy.cli.output import progress, say, table
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 
 def doctor(

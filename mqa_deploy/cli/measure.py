@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 from mqa_deploy.cli.arguments import Bits, Code, Device, HeadName, JsonFile, Threads, parse_canvas, parse_size, word
 from mqa_deploy.cli.output import progress, say, table, write_json
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import check_output
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import check_output
 
 Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
 Data = Annotated[Path, Option(help="A data YAML, a folder or list of pictures, or a COCO JSON.")]

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from mqa_deploy.cli.arguments import Code, Output, parse_list, word
 from mqa_deploy.cli.output import complain, say, table
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 if TYPE_CHECKING:
     from mqa_deploy.models.graft import Plan

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.files import write_files
-from mqa_deploy.progress import Progress
+from mqa_deploy.core.files import write_files
+from mqa_deploy.core.progress import Progress
 
 LOG_EVERY_SECONDS = 5
 

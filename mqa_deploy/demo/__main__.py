@@ -8,8 +8,8 @@ import numpy as np
 
 from mqa_deploy.cli import explained
 from mqa_deploy.cli.output import progress, say, table
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.demo import CHECKPOINT
-from mqa_deploy.errors import DeployError
 
 
 def run(folder: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from mqa_deploy.files import write_files
+from mqa_deploy.core.files import write_files
 from mqa_deploy.runtime import Detections
 from mqa_deploy.runtime.drawing import write_picture
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import NamedTuple
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.extras import install_command
-from mqa_deploy.offline_cores import check_onnxruntime_can_start
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.extras import install_command
+from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
 
 # Each pair's wheels install into one folder, so that neither works reliably.
 RIVALS = (("onnxruntime", "onnxruntime-gpu"), ("opencv-python", "opencv-python-headless"))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.doctor import toy_network
-from mqa_deploy.errors import DeployError
 from mqa_deploy.measure.bench import StageClock
 from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.runtime import Detections, Detector

@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.extras import install_command
+from mqa_deploy.core.isolated import call_isolated
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import write_dataset
 from mqa_deploy.doctor import checks
 from mqa_deploy.doctor.checks import Subject
-from mqa_deploy.errors import DeployError
-from mqa_deploy.extras import install_command
-from mqa_deploy.isolated import call_isolated
-from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime.cuda.driver import find_gpu
 from mqa_deploy.runtime.tensorrt_library import NATIVE, TITLES, find_library, import_problem
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Runner
 from mqa_deploy.runtime.backends.cuda import CudaBackend, Profile
 from mqa_deploy.runtime.cuda.driver import Gpu, Stream
 from mqa_deploy.runtime.cuda.kernels import Kernels
 from mqa_deploy.runtime.cuda.plain_runner import Shape
 from mqa_deploy.runtime.decode import anchor_grid
-from mqa_deploy.runtime.manifest import Canvas, Manifest
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MANIFEST = Manifest(("a", "b", "c"), (8, 16, 32), (640, 640), fixed_canvas=False, head="nms-free", max_batch=2)

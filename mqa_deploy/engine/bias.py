@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends.base import Outputs
 from mqa_deploy.runtime.decode import anchor_grid
-from mqa_deploy.runtime.manifest import Canvas, Manifest
 
 SIDES = ("left", "top", "right", "bottom")
 

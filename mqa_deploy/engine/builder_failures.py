@@ -8,9 +8,9 @@ from typing import NamedTuple
 import onnx
 import onnx.utils
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.progress import Progress
 from mqa_deploy.measure.tensors import layer_of
-from mqa_deploy.progress import Progress
 from mqa_deploy.runtime.tensorrt_library import summary
 
 

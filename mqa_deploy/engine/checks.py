@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
 from mqa_deploy.engine.bias import BiasCheck
 from mqa_deploy.engine.int8.search import HELD_OUT, Quantised
-from mqa_deploy.errors import DeployError
 from mqa_deploy.measure.probes import extreme_images, probe_images
 from mqa_deploy.measure.tensors import GraphRun, Tensors, rms_error
 from mqa_deploy.measure.timing import medians
@@ -18,7 +19,6 @@ from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend
 from mqa_deploy.runtime.backends.base import Outputs
 from mqa_deploy.runtime.letterbox import place
-from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
 
 # Root-mean-square error over the outputs' spread. Sound engines measure a third of these or less.
 # "int8" compares an engine with its own Q/DQ graph, where one flipped rounding spreads like quantisation noise.

@@ -8,16 +8,16 @@ from typing import Any
 
 import onnx
 
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.onnx_files import copy_of, save_onnx, write_manifest
 from mqa_deploy.engine.checks import compare, int8_record, latencies
 from mqa_deploy.engine.int8.quantiser import Scheme
 from mqa_deploy.engine.report import Built
 from mqa_deploy.engine.request import Request
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.onnx_files import copy_of, save_onnx, write_manifest
 from mqa_deploy.runtime.artefacts import CpuEngine
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.openvino import OpenVinoBackend, has_bf16, int8_saturates, ov
-from mqa_deploy.runtime.manifest import Manifest
 
 
 def best_float_type() -> str:

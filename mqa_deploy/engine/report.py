@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.engine.kernels import Kernel
-from mqa_deploy.runtime.manifest import Manifest
 
 
 @dataclass

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import onnx
 
+from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.onnx_files import copy_of
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.engine.checks import probe_feeds
 from mqa_deploy.engine.int8.quantiser import Scheme
 from mqa_deploy.engine.int8.search import Quantised, quantise_within
@@ -13,10 +16,7 @@ from mqa_deploy.graph_opt import Target, optimize
 from mqa_deploy.graph_opt.editor import Pass
 from mqa_deploy.graph_opt.report import attention_blocks
 from mqa_deploy.measure.dataset import Dataset
-from mqa_deploy.onnx_files import copy_of
-from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime.backends import Backend
-from mqa_deploy.runtime.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ import numpy as np
 import onnx
 from polygraphy.backend.trt import TrtRunner
 
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.isolated import call_isolated
+from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
 from mqa_deploy.engine.checks import mismatch, probe_feeds
 from mqa_deploy.engine.polygraphy_setup import polygraphy_for, show_polygraphy_the_cuda_runtime
-from mqa_deploy.errors import DeployError
-from mqa_deploy.isolated import call_isolated
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends.base import Outputs
 from mqa_deploy.runtime.backends.tensorrt import load_plan
-from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS
 from mqa_deploy.runtime.tensorrt_library import RTX
 
 TIMEOUT_SECONDS = 600

@@ -7,6 +7,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.core.errors import DeployError, DeviceError
+from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.engine.checks import compare, latencies
 from mqa_deploy.engine.fp16 import simulate_fp16
 from mqa_deploy.engine.int8.search import SHARES
@@ -18,13 +21,10 @@ from mqa_deploy.engine.second_opinion import second_opinion
 from mqa_deploy.engine.tensorrt_builder import Builder, Plan
 from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
 from mqa_deploy.engine.tensorrt_options import TensorRTOptions, shape_ranges
-from mqa_deploy.errors import DeployError, DeviceError
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.onnx_files import save_onnx
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
-from mqa_deploy.runtime.manifest import Manifest
 from mqa_deploy.runtime.tensorrt_library import RTX
 
 

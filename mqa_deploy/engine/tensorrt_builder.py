@@ -10,18 +10,18 @@ from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network, network_from_onnx_bytes
 from polygraphy.exception import PolygraphyException
 
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.extras import install_command
+from mqa_deploy.core.files import write_files
+from mqa_deploy.core.manifest import INPUT
+from mqa_deploy.core.onnx_files import opset_of
+from mqa_deploy.core.progress import Progress
 from mqa_deploy.engine.builder_failures import Refusal, explain_refusal
 from mqa_deploy.engine.kernels import Kernel, from_build_log, from_inspector
 from mqa_deploy.engine.polygraphy_setup import polygraphy_for
 from mqa_deploy.engine.tensorrt_options import ShapeRange, TensorRTOptions
-from mqa_deploy.errors import DeployError
-from mqa_deploy.extras import install_command
-from mqa_deploy.files import write_files
-from mqa_deploy.onnx_files import opset_of
-from mqa_deploy.progress import Progress
 from mqa_deploy.runtime.backends.tensorrt import LoadedPlan
 from mqa_deploy.runtime.cuda.driver import Gpu, find_gpu
-from mqa_deploy.runtime.manifest import INPUT
 from mqa_deploy.runtime.tensorrt_library import NATIVE, RTX, Library, find_library, import_problem
 
 TURING = 75

@@ -5,18 +5,18 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.onnx_files import write_manifest
 from mqa_deploy.engine.checks import compare, int8_record, outputs_of, range_feeds
 from mqa_deploy.engine.fp16 import simulate_fp16, to_fp16
 from mqa_deploy.engine.int8.quantiser import Scheme
 from mqa_deploy.engine.request import Request
-from mqa_deploy.errors import DeployError
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import constant, op_of, operand
 from mqa_deploy.graph_opt.passes import concat_pools, keep_convolutions, pair_head_convs, widen_depthwise
-from mqa_deploy.onnx_files import write_manifest
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
-from mqa_deploy.runtime.manifest import Manifest
 
 # They would make unlike tensors share a scale, or put reshapes between a Q/DQ pair and its layer.
 NOT_FOR_INT8 = (concat_pools.PASS, keep_convolutions.PASS, pair_head_convs.PASS, widen_depthwise.PASS)

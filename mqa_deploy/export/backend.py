@@ -8,7 +8,8 @@ from threading import Lock
 import numpy as np
 import torch
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import INPUT, Canvas, Head, Manifest
 from mqa_deploy.export.checkpoint import Checkpoint
 from mqa_deploy.export.exporter import describe
 from mqa_deploy.export.network import Network
@@ -18,7 +19,6 @@ from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Placing, Runner
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
 from mqa_deploy.runtime.decode import Candidates
-from mqa_deploy.runtime.manifest import INPUT, Canvas, Head, Manifest
 
 
 class TorchRunner(Runner):

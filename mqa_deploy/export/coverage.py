@@ -9,13 +9,13 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
+from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.export.trace import Trace
 from mqa_deploy.graph_opt.dims import samples_of
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.input_sizes import MAX_LISTED, listed
 from mqa_deploy.graph_opt.shapes import Shapes
 from mqa_deploy.runtime.letterbox import common_canvases
-from mqa_deploy.runtime.manifest import Manifest
 
 InputShape = tuple[int, int, int, int]
 Sizes = tuple[int, int, int]

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import Head
 from mqa_deploy.export.checkpoint import Checkpoint
 from mqa_deploy.runtime.decode import Candidates
-from mqa_deploy.runtime.manifest import Head
 
 
 def _undecoded(predictions: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:

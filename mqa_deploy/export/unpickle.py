@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.export.user_code import Resolver
 
 # Records of these would be harmless too, but no checkpoint has a reason to name them, so the user should know.

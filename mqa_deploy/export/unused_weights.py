@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.export.checkpoint import Checkpoint
 from mqa_deploy.export.unpickle import Missing, read_records
 from mqa_deploy.export.weight_flow import Flow, follow_weights, weights_of

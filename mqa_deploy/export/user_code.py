@@ -14,8 +14,8 @@ import torch
 import ultralytics.nn.tasks
 from torch import nn
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.files import PathLike, sha256
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.files import PathLike, sha256
 
 OURS = "mqa_deploy.models"
 LAYER_PACKAGES = (

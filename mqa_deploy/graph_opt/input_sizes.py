@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.runtime.manifest import INPUT, METADATA_KEY, Manifest
+from mqa_deploy.core.manifest import INPUT, METADATA_KEY, Manifest
 
 SAMPLES = 8192
 # Each varying size holds one number for each shape. Beyond this, algebra is cheaper than listing them.

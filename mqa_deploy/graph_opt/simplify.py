@@ -2,10 +2,10 @@
 
 import onnx
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.extras import require
-from mqa_deploy.offline_cores import check_onnxruntime_can_start
-from mqa_deploy.onnx_files import metadata_of, opset_of
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.extras import require
+from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
+from mqa_deploy.core.onnx_files import metadata_of, opset_of
 
 check_onnxruntime_can_start()  # onnxsim imports it
 onnxsim = require("onnxsim")

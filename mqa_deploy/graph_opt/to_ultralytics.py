@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import only_reader, op_of
 from mqa_deploy.graph_opt.passes import fold_views
@@ -17,7 +18,6 @@ from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.runtime.decode import MIN_TOP_K, anchor_grid, decode
 from mqa_deploy.runtime.letterbox import common_canvases
-from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, same_best, to_network_input
 
 FLOAT = ir.DataType.FLOAT

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.measure.dataset import Dataset, Truth, report_damaged
-from mqa_deploy.progress import Progress, silent
 from mqa_deploy.runtime import Detections, Detector
 
 # Ultralytics' validation settings.

@@ -11,8 +11,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import write_files
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import write_files
 from mqa_deploy.measure.accuracy import Accuracy
 from mqa_deploy.runtime.drawing import font_file_for
 

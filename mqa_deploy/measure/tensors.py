@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mqa_deploy.onnx_files import copy_of
+from mqa_deploy.core.onnx_files import copy_of
 from mqa_deploy.runtime.backends import Placing
 from mqa_deploy.runtime.backends.onnxruntime import open_session, ort
 

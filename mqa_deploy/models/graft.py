@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike, check_output, write_files
 from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.user_code import under_recorded_names
-from mqa_deploy.files import PathLike, check_output, write_files
 from mqa_deploy.models.architecture import Block, adopt, build_block, rows_of, shifted, with_row
 from mqa_deploy.runtime.artefacts import check_suffix
 

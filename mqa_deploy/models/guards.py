@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from ultralytics.utils import downloads
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.export.checkpoint import load_checkpoint
 
 # These make Ultralytics import other packages, build objects by name, generate code or load another model.

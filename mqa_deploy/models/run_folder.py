@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike
 from mqa_deploy.models.guards import FOLDER_SETTINGS
 
 RUNS = Path("runs", "detect")

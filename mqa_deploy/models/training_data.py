@@ -14,7 +14,7 @@ from ultralytics.data.dataset import YOLODataset
 from ultralytics.utils.ops import xyxy2xywh
 from ultralytics.utils.patches import imread as ultralytics_imread
 
-from mqa_deploy.files import sha256
+from mqa_deploy.core.files import sha256
 from mqa_deploy.measure.dataset import readable_part
 from mqa_deploy.runtime.images import load_image, picture_size
 

@@ -12,7 +12,7 @@ import torchvision
 from torch import nn
 from ultralytics.nn import tasks
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.export.user_code import is_layer_class
 from mqa_deploy.models.architecture import BLOCK_NAMES, Row, rows_of
 

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import WriteError, existing_file, sha256, sha256_of_file, staged, writing
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import WriteError, existing_file, sha256, sha256_of_file, staged, writing
 from mqa_deploy.predict.growing import JsonLines, Record, read_lines
 from mqa_deploy.predict.inputs import absolute, stamp_of
 from mqa_deploy.predict.ownership import NOTES, Ownership

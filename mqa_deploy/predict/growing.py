@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.files import writing
+from mqa_deploy.core.files import writing
 
 Record = dict[str, Any]
 

@@ -12,9 +12,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.extras import require
-from mqa_deploy.files import WriteError, writing
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.extras import require
+from mqa_deploy.core.files import WriteError, writing
 
 TICKS_PER_SECOND = 10_000
 # The file is written in fragments that play even after a kill. Closing it turns it into an ordinary MP4.

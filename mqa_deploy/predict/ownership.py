@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from mqa_deploy.files import sha256, sha256_of_file, staged
+from mqa_deploy.core.files import sha256, sha256_of_file, staged
 from mqa_deploy.predict.growing import JsonLines, read_lines
 
 NOTES = ".mqa-deploy"

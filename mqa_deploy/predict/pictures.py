@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, DeviceError
+from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.predict.folder import OutputFolder, Saving
 from mqa_deploy.predict.growing import JsonArray, Record
 from mqa_deploy.predict.inputs import Input, has_changed, stamp_of

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
-from mqa_deploy.errors import DeployError, DeviceError
-from mqa_deploy.files import WriteError
+from mqa_deploy.core.errors import DeployError, DeviceError
+from mqa_deploy.core.files import WriteError
 from mqa_deploy.predict.folder import OutputFolder, Saving, open_folder
 from mqa_deploy.predict.growing import Record
 from mqa_deploy.predict.inputs import Input, Inputs, stamp_of

@@ -1,6 +1,6 @@
 """What an app needs to turn frames into boxes: NumPy, OpenCV and one backend."""
 
-from mqa_deploy.extras import require
+from mqa_deploy.core.extras import require
 
 require("cv2")  # first, so that its absence is explained
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.files import PathLike, existing_file, sha256, write_files
-from mqa_deploy.runtime.manifest import Manifest
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.files import PathLike, existing_file, sha256, write_files
+from mqa_deploy.core.manifest import Manifest
 
 Kind = Literal["checkpoint", "onnx", "cpu", "tensorrt"]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 FULL_WHITE = 65535
 # Only a value above this proves that an image is not from a 10- to 14-bit camera.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.runtime.manifest import Canvas, Head
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import Canvas, Head
 
 # Ultralytics' bounds: candidates that enter NMS, and the least that the NMS-free head keeps before a class filter.
 MAX_NMS_CANDIDATES = 30_000

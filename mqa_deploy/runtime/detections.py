@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.extras import require
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.extras import require
 
 
 class ClassNames(list[str]):

@@ -10,8 +10,9 @@ from typing import Any, overload
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, DeviceError
-from mqa_deploy.files import PathLike
+from mqa_deploy.core.errors import DeployError, DeviceError
+from mqa_deploy.core.files import PathLike
+from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
 from mqa_deploy.runtime.batching import Batch, batches
 from mqa_deploy.runtime.bit_depth import check_bits
@@ -21,7 +22,6 @@ from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is
 from mqa_deploy.runtime.images import DeviceFrame, SeveralPages, load_image, pages_or_errors, path_of
 from mqa_deploy.runtime.letterbox import Placement, place, to_picture
 from mqa_deploy.runtime.live import LiveSource
-from mqa_deploy.runtime.manifest import Canvas
 from mqa_deploy.runtime.overlap import overlapped
 from mqa_deploy.runtime.sources import find_files, is_video, names_many
 from mqa_deploy.runtime.video import VideoFile

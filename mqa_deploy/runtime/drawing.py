@@ -11,8 +11,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import write_files
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import write_files
 from mqa_deploy.runtime.detections import Detections
 
 # Fonts with wide coverage that Windows and macOS ship. Elsewhere fontconfig is asked.

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
-from mqa_deploy.errors import DeployError, DeviceError
+from mqa_deploy.core.errors import DeployError, DeviceError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import IO, Any
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.runtime import image_headers
 from mqa_deploy.runtime.bit_depth import CAMERA_WHITE
 from mqa_deploy.runtime.image_headers import Page

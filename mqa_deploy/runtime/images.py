@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.runtime.bit_depth import StatedDepth, check_bits
 from mqa_deploy.runtime.forks import between_forks
 from mqa_deploy.runtime.image_files import Encoded, ImageFile, pages_in

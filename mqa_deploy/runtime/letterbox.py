@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from mqa_deploy.runtime.manifest import Canvas, Manifest
+from mqa_deploy.core.manifest import Canvas, Manifest
 
 PADDING = 114
 

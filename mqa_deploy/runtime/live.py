@@ -14,7 +14,7 @@ from itertools import takewhile
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.runtime.urls import redact
 from mqa_deploy.runtime.video import finite_video_at
 

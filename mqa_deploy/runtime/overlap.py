@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

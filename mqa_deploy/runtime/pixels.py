@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.runtime.bit_depth import StatedDepth, to_8_bits
 
 MAX_PIXELS = 160_000_000

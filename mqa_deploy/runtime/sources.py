@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike
 from mqa_deploy.runtime.urls import is_web_url
 
 

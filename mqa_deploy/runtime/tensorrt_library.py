@@ -5,7 +5,7 @@ from collections import deque
 from functools import cache
 from typing import Any
 
-from mqa_deploy.errors import DeviceError, brief
+from mqa_deploy.core.errors import DeviceError, brief
 
 NATIVE, RTX = "tensorrt", "tensorrt_rtx"
 TITLES = {NATIVE: "TensorRT", RTX: "TensorRT-RTX"}

@@ -10,9 +10,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.extras import require
-from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.extras import require
+from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.runtime.images import check_size
 from mqa_deploy.runtime.urls import downloaded, is_web_url, redact
 from mqa_deploy.runtime.video_damage import DamageWatch, states_its_length

@@ -23,7 +23,7 @@ for line in sys.stdin:
 
 def traced(folder, script, text=""):
     """Runs as on a new user's machine, and returns the system calls that reach for an IP address."""
-    from mqa_deploy.offline import SWITCHES
+    from mqa_deploy.core.telemetry import SWITCHES
 
     if not shutil.which("strace"):
         pytest.skip("needs strace")

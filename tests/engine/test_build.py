@@ -13,6 +13,7 @@ from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine
+from mqa_deploy.core.progress import silent
 from mqa_deploy.engine import checks, cpu, tensorrt_builder, tensorrt_graph
 from mqa_deploy.engine.fp16 import HalfGraph, to_fp16
 from mqa_deploy.engine.kernels import from_inspector, share_in
@@ -22,7 +23,6 @@ from mqa_deploy.graph_opt import optimize
 from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.models import MobileMQA, WindowAttention
 from mqa_deploy.models.graft import Plan, graft
-from mqa_deploy.progress import silent
 from tests.support.checkpoints import with_user_block
 from tests.support.compare import assert_like_ultralytics
 from tests.support.graphs import Net, assert_same, randomised, to_onnx

@@ -13,6 +13,7 @@ import pytest
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine, quantize
+from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.engine.int8 import quantiser, search
 from mqa_deploy.engine.int8.gate import Gate
 from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
@@ -22,7 +23,6 @@ from mqa_deploy.graph_opt import optimize
 from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.tensors import GraphRun, relative_error, rms_error
-from mqa_deploy.onnx_files import read_manifest
 from mqa_deploy.runtime.backends.base import Runner
 from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.letterbox import letterboxed

@@ -9,10 +9,10 @@ import pytest
 from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
+from mqa_deploy.core.onnx_files import opset_of
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.export import export
 from mqa_deploy.graph_opt.report import attention_blocks
-from mqa_deploy.onnx_files import opset_of
 from tests.support import spellings
 from tests.support.checkpoints import untrained, user_block, with_user_block
 from tests.support.compare import assert_like_ultralytics

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from mqa_deploy import DeployError
+from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.export import export
 from mqa_deploy.export.coverage import shapes_to_check
 from mqa_deploy.export.trace import trace
-from mqa_deploy.runtime.manifest import Manifest
 from tests.support.checkpoints import user_block, with_user_block
 from tests.support.graphs import Net
 

@@ -18,9 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mqa_deploy import DeployError, Detector
+from mqa_deploy.core.errors import DeviceError
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.errors import DeviceError
 from mqa_deploy.measure.profile import profile
 from mqa_deploy.runtime.artefacts import TensorRTEngine, sidecar_of
 from mqa_deploy.runtime.backends import Placing, open_backend

@@ -5,9 +5,9 @@ import torchvision
 from torch import nn
 
 from mqa_deploy import DeployError
+from mqa_deploy.core.onnx_files import metadata_of
 from mqa_deploy.graph_opt import TARGETS, optimize, pipeline
 from mqa_deploy.graph_opt.editor import Pass
-from mqa_deploy.onnx_files import metadata_of
 from tests.support.graphs import assert_same, ops, randomised, to_onnx
 from tests.support.spellings import MultiQuery, between_convs
 

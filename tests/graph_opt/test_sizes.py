@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch import nn
 
+from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.onnx_files import write_manifest
 from mqa_deploy.graph_opt import TARGETS, optimize, rewrite
 from mqa_deploy.graph_opt.algebra import Algebra
 from mqa_deploy.graph_opt.dims import ARITHMETIC, Sym, SymTable, at_most, compute, divides
@@ -17,8 +19,6 @@ from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.input_sizes import InputSizes
 from mqa_deploy.graph_opt.shapes import Shapes
 from mqa_deploy.graph_opt.targets import PORTABLE
-from mqa_deploy.onnx_files import write_manifest
-from mqa_deploy.runtime.manifest import Manifest
 from tests.support.graphs import Net, assert_same, ops, randomised, to_onnx
 from tests.support.size_programs import Program
 from tests.support.spellings import MultiQuery, between_convs

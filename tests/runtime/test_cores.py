@@ -6,8 +6,8 @@ import onnxruntime
 import pytest
 
 from mqa_deploy import Detector
+from mqa_deploy.core import cores
 from mqa_deploy.demo import ONNX
-from mqa_deploy.runtime import cores
 from mqa_deploy.runtime.backends import Placing
 from mqa_deploy.runtime.backends.onnxruntime import open_session
 

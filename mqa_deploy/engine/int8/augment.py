@@ -6,8 +6,8 @@ from itertools import islice, pairwise, product
 import cv2
 import numpy as np
 
+from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.measure.dataset import Dataset
-from mqa_deploy.runtime.manifest import Canvas
 
 
 def collage(dataset: Dataset, size: Canvas, channels: int, rng: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.measure.accuracy import VAL_OPTIONS, detect_all, score, truths_for
 from mqa_deploy.measure.agreement import MAX_DRIFT, Tolerance, agree, pairwise_iou
 from mqa_deploy.measure.dataset import Dataset, Truth

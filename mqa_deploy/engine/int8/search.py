@@ -11,22 +11,22 @@ import cv2
 import numpy as np
 import onnx
 
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import INPUT, LOGITS, Manifest
+from mqa_deploy.core.progress import Progress
 from mqa_deploy.engine.int8.augment import collage, variations
 from mqa_deploy.engine.int8.gate import Gate, TooFewObjects, Verdict
 from mqa_deploy.engine.int8.quantiser import Quantiser, Scheme
 from mqa_deploy.engine.int8.sensitivity import RELEVANT_LOGIT, choose_int8_sites, measure_sensitivity
 from mqa_deploy.engine.int8.structure import Site
-from mqa_deploy.errors import DeployError
 from mqa_deploy.measure.dataset import Dataset, readable_part
 from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.tensors import GraphRun
-from mqa_deploy.progress import Progress
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from mqa_deploy.runtime.images import picture_size
 from mqa_deploy.runtime.letterbox import letterboxed, place
-from mqa_deploy.runtime.manifest import INPUT, LOGITS, Manifest
 
 MIN_PICTURES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
 SENSITIVITY_PICTURES = 16

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
+from mqa_deploy.core.progress import Progress
 from mqa_deploy.engine.int8.quantiser import Quantiser
 from mqa_deploy.engine.int8.structure import Site
 from mqa_deploy.measure.tensors import GraphRun, Tensors
-from mqa_deploy.progress import Progress
-from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS
 
 # The logit of 0.1: anchors below it do not affect what users see.
 RELEVANT_LOGIT = -2.2

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.core.manifest import INPUT
 from mqa_deploy.engine.int8.structure import Site
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import attribute, operand
 from mqa_deploy.measure.tensors import GraphRun
-from mqa_deploy.runtime.manifest import INPUT
 
 PATCHES_PER_PICTURE = 256
 # Correlations are kept within blocks of this many inputs, which bounds their size for the widest layers.

@@ -4,7 +4,7 @@ import unicodedata
 from functools import lru_cache
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.measure.dataset.text import read_lines
 
 # As Label Studio and LabelImg, Darknet and CVAT, and Roboflow write them: one name on each line.

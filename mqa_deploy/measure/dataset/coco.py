@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.files import existing_file
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.files import existing_file
 from mqa_deploy.measure.dataset.classes import index_of
 from mqa_deploy.measure.dataset.truth import Truth
 from mqa_deploy.runtime.images import picture_size

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.measure.dataset.classes import match_classes
 from mqa_deploy.measure.dataset.label_files import check_pairing, find_label_files
 from mqa_deploy.measure.dataset.truth import Truth

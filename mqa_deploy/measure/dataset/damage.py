@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.measure.dataset.contents import Dataset
 from mqa_deploy.runtime.images import picture_size
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.files import existing_file
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.files import existing_file
 from mqa_deploy.measure.dataset.locate import as_path, entry_candidates, images_in, locate_entry, without_repeats
 
 SPLIT_SPELLINGS = {"val": ("val", "valid", "validation")}

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.runtime.sources import IMAGE_SUFFIXES, find_files
 
 IMAGE_FOLDERS = ("images", "jpegimages")

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike
 from mqa_deploy.measure.dataset import classes
 from mqa_deploy.measure.dataset.coco import images_near, read_coco
 from mqa_deploy.measure.dataset.contents import Dataset

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import existing_file
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import existing_file
 from mqa_deploy.measure.dataset.text import read_lines
 from mqa_deploy.runtime.sources import find_files
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 
 def read_lines(path: Path) -> list[str]:

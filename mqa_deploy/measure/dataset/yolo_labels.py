@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.measure.dataset.text import read_lines
 
 Row = tuple[float, ...]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import PathLike, existing_file
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.runtime.artefacts import CpuEngine, TensorRTEngine, kind_of
 from mqa_deploy.runtime.backends.base import Backend, Placing
 from mqa_deploy.runtime.forks import check_gpu_is_ours

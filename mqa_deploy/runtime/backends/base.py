@@ -10,12 +10,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.runtime.cores import default_threads, usable_cores
+from mqa_deploy.core.cores import default_threads, usable_cores
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.decode import Candidates, anchor_grid, decode_above
 from mqa_deploy.runtime.images import DeviceFrame
 from mqa_deploy.runtime.letterbox import Placement, paint
-from mqa_deploy.runtime.manifest import Canvas, Manifest
 
 Outputs = tuple[np.ndarray, np.ndarray]
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Pool, Runner
 from mqa_deploy.runtime.cuda.driver import Gpu, Stream, no_other_capture
 from mqa_deploy.runtime.cuda.fast_runner import FastRunner
@@ -16,7 +17,6 @@ from mqa_deploy.runtime.cuda.frames import device_frame
 from mqa_deploy.runtime.cuda.kernels import Kernels
 from mqa_deploy.runtime.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
 from mqa_deploy.runtime.images import DeviceFrame
-from mqa_deploy.runtime.manifest import Canvas, Manifest
 
 
 class FastPathOff(UserWarning):

@@ -5,8 +5,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
-from mqa_deploy.files import write_files
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import write_files
 
 MAX_BYTES = 2 << 30
 

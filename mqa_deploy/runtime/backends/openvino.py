@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.extras import require
-from mqa_deploy.files import sha256
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.extras import require
+from mqa_deploy.core.files import sha256
+from mqa_deploy.core.manifest import BOXES, LOGITS, Canvas, Manifest
 from mqa_deploy.runtime.artefacts import CpuEngine
 from mqa_deploy.runtime.backends import disk_cache
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
 from mqa_deploy.runtime.forks import Reopened, before_next_fork, between_forks
-from mqa_deploy.runtime.manifest import BOXES, LOGITS, Canvas, Manifest
 
 ov = require("openvino")
 

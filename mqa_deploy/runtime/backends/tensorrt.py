@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mqa_deploy.errors import DeployError, DeviceError
-from mqa_deploy.files import sha256
+from mqa_deploy.core.errors import DeployError, DeviceError
+from mqa_deploy.core.files import sha256
+from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends import disk_cache
 from mqa_deploy.runtime.backends.base import Placing
 from mqa_deploy.runtime.backends.cuda import CudaBackend, Profile
 from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.cuda.plain_runner import Shape
-from mqa_deploy.runtime.manifest import BOXES, INPUT, LOGITS
 from mqa_deploy.runtime.tensorrt_library import NATIVE, RTX, TITLES, Library, find_library, import_problem
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, DeviceError, brief
-from mqa_deploy.extras import require
+from mqa_deploy.core.errors import DeployError, DeviceError, brief
+from mqa_deploy.core.extras import require
 
 # Freeing memory waits for the whole GPU, which breaks a graph capture. The garbage collector can ask for that at any
 # moment, so what it finds during a capture is freed afterwards.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.runtime.cuda.driver import Gpu, Stream, api, call
 from mqa_deploy.runtime.images import DeviceFrame, check_size
 

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mqa_deploy.errors import DeviceError, brief
-from mqa_deploy.extras import install_command, require
+from mqa_deploy.core.errors import DeviceError, brief
+from mqa_deploy.core.extras import install_command, require
 from mqa_deploy.runtime.cuda.driver import Gpu, Stream, call
 
 SOURCE = Path(__file__).with_name("kernels.cu")

@@ -5,9 +5,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.files import PathLike, existing_file, write_files
-from mqa_deploy.runtime.manifest import METADATA_KEY, Manifest
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.files import PathLike, existing_file, write_files
+from mqa_deploy.core.manifest import METADATA_KEY, Manifest
 
 
 def load_onnx(path: PathLike) -> onnx.ModelProto:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.core.errors import DeployError, brief
 
 EXTRA_FOR_MODULE = {
     "av": "",  # part of every install

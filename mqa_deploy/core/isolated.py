@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mqa_deploy.errors import DeployError, brief
-from mqa_deploy.extras import explain_import_error
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.extras import explain_import_error
 
 Result = TypeVar("Result")
 

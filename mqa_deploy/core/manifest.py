@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
-from mqa_deploy.errors import DeployError, brief
+from mqa_deploy.core.errors import DeployError, brief
 
 FORMAT_VERSION = 1
 METADATA_KEY = "mqa_deploy"

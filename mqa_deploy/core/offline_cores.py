@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from mqa_deploy.errors import DeployError
+from mqa_deploy.core.errors import DeployError
 
 CPU_FOLDER = Path("/sys/devices/system/cpu")
 START_A_SESSION = (
