@@ -14,7 +14,7 @@ from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.engine.fp16 import simulate_fp16
 from mqa_deploy.export import export
 from mqa_deploy.runtime.drawing import write_picture
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.video import VideoFile
 
 
 class Variant(NamedTuple):

@@ -18,10 +18,10 @@ from mqa_deploy.cli import explained
 from mqa_deploy.loading import as_backend
 from mqa_deploy.measure.bench import StageClock
 from mqa_deploy.runtime.backends import Backend, Placing
-from mqa_deploy.runtime.backends.cuda import CudaBackend, Profile
-from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Stream, call
-from mqa_deploy.runtime.images import load_image
+from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
+from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream, call
 from mqa_deploy.runtime.letterbox import letterboxed
+from mqa_deploy.runtime.media.images import load_image
 
 ROUNDS, CALLS, WARM_UP_ROUNDS = 12, 20, 2
 

@@ -13,8 +13,8 @@ from mqa_deploy.build import build_engine
 from mqa_deploy.core.files import write_files
 from mqa_deploy.export import export
 from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.runtime.images import load_image
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.images import load_image
+from mqa_deploy.runtime.media.video import VideoFile
 
 WORK = Path("build/bench")
 

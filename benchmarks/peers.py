@@ -18,7 +18,7 @@ from mqa_deploy.measure.bench import first_result
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.plots import figure
 from mqa_deploy.measure.timing import medians
-from mqa_deploy.runtime.cuda.driver import find_gpu
+from mqa_deploy.runtime.backends.cuda.driver import find_gpu
 from mqa_deploy.runtime.tensorrt_library import NATIVE, find_library
 
 PAGE = Path("docs/benchmarks.md")

@@ -24,7 +24,7 @@ from mqa_deploy.predict.inputs import has_changed, stamp_of
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of, sidecar_of
 from mqa_deploy.runtime.backends import Placing
-from mqa_deploy.runtime.images import page_count, pages_or_errors
+from mqa_deploy.runtime.media.images import page_count, pages_or_errors
 
 DEFAULT_MAX_DET = 300
 # The most work that a worker's death can cost.

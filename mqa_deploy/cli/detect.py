@@ -83,9 +83,9 @@ def _parse_formats(text: str, can_choose: bool) -> list[str]:
 def _find_inputs(sources: list[str], folder: Path | None) -> "Inputs | None":
     """None for a live source."""
     from mqa_deploy.predict.inputs import find_inputs, remote_input
-    from mqa_deploy.runtime.live import is_live
-    from mqa_deploy.runtime.urls import redact
-    from mqa_deploy.runtime.video import finite_video_at
+    from mqa_deploy.runtime.media.live import is_live
+    from mqa_deploy.runtime.media.urls import redact
+    from mqa_deploy.runtime.media.video import finite_video_at
 
     live = next(filter(is_live, sources), None)
     if live is None:
@@ -107,7 +107,7 @@ def _find_inputs(sources: list[str], folder: Path | None) -> "Inputs | None":
 def _run_here(model: Path, inputs: "Inputs", saving: "Saving | None", options: dict[str, Any], as_json: bool) -> int:
     from mqa_deploy.predict.run import Run
     from mqa_deploy.runtime import Detector
-    from mqa_deploy.runtime.video import VideoShortfall
+    from mqa_deploy.runtime.media.video import VideoShortfall
 
     warnings.simplefilter("ignore", VideoShortfall)  # it is reported as an error instead
     tally = _Tally(options["max_det"])

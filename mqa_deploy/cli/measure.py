@@ -196,7 +196,7 @@ def _check_report(path: Path | None, *inputs: Path) -> None:
 
 def _frame(image: Path | None, size: str) -> Any:
     from mqa_deploy.measure.probes import probe_images
-    from mqa_deploy.runtime.images import check_size, load_image
+    from mqa_deploy.runtime.media.images import check_size, load_image
 
     if image:
         return load_image(image)

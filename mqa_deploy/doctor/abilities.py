@@ -87,15 +87,15 @@ def _onnxruntime(device: str) -> str:
 
 
 def _gpu() -> str:
-    from mqa_deploy.runtime.cuda.driver import Gpu
+    from mqa_deploy.runtime.backends.cuda.driver import Gpu
 
     gpu = Gpu()
     return f"{gpu.name} (SM {gpu.sm})"
 
 
 def _kernels() -> str:
-    from mqa_deploy.runtime.cuda.driver import Gpu
-    from mqa_deploy.runtime.cuda.kernels import Kernels
+    from mqa_deploy.runtime.backends.cuda.driver import Gpu
+    from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 
     gpu = Gpu()
     with gpu.current():

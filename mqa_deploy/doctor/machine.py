@@ -9,7 +9,7 @@ from mqa_deploy import __version__
 from mqa_deploy.core.cores import usable_cores
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.extras import JETSON_RELEASE
-from mqa_deploy.runtime.cuda.driver import call, find_gpu
+from mqa_deploy.runtime.backends.cuda.driver import call, find_gpu
 
 PACKAGES = ("numpy", "cuda-bindings", "polygraphy", "onnx", "onnxruntime", "onnxruntime-gpu", "openvino")
 

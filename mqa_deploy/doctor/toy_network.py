@@ -11,10 +11,10 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Runner
-from mqa_deploy.runtime.backends.cuda import CudaBackend, Profile
-from mqa_deploy.runtime.cuda.driver import Gpu, Stream
-from mqa_deploy.runtime.cuda.kernels import Kernels
-from mqa_deploy.runtime.cuda.plain_runner import Shape
+from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
+from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream
+from mqa_deploy.runtime.backends.cuda.kernels import Kernels
+from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
 from mqa_deploy.runtime.decode import anchor_grid
 
 SOURCE = Path(__file__).with_suffix(".cu")

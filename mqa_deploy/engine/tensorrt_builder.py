@@ -20,8 +20,8 @@ from mqa_deploy.engine.builder_failures import Refusal, explain_refusal
 from mqa_deploy.engine.kernels import Kernel, from_build_log, from_inspector
 from mqa_deploy.engine.polygraphy_setup import polygraphy_for
 from mqa_deploy.engine.tensorrt_options import ShapeRange, TensorRTOptions
+from mqa_deploy.runtime.backends.cuda.driver import Gpu, find_gpu
 from mqa_deploy.runtime.backends.tensorrt import LoadedPlan
-from mqa_deploy.runtime.cuda.driver import Gpu, find_gpu
 from mqa_deploy.runtime.tensorrt_library import NATIVE, RTX, Library, find_library, import_problem
 
 TURING = 75

@@ -12,8 +12,8 @@ from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.exporter import describe
 from mqa_deploy.export.network import Network
 from mqa_deploy.runtime.drawing import check_picture_name, write_label, write_picture
-from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.letterbox import letterboxed, place
+from mqa_deploy.runtime.media.images import load_image
 
 
 def heatmap(

@@ -23,7 +23,7 @@ from mqa_deploy.core.files import WriteError, existing_file, sha256, sha256_of_f
 from mqa_deploy.predict.growing import JsonLines, Record, read_lines
 from mqa_deploy.predict.inputs import absolute, stamp_of
 from mqa_deploy.predict.ownership import NOTES, Ownership
-from mqa_deploy.runtime.urls import is_web_url
+from mqa_deploy.runtime.media.urls import is_web_url
 
 FORMATS = ("json", "coco", "yolo")
 # These choose where a model runs, not what it finds.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.runtime.sources import (
+from mqa_deploy.runtime.media.sources import (
     IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
     is_video,
@@ -19,7 +19,7 @@ from mqa_deploy.runtime.sources import (
     search,
     without_repeats,
 )
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.video import VideoFile
 
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 

@@ -15,7 +15,7 @@ from mqa_deploy.predict.growing import JsonArray, Record
 from mqa_deploy.predict.inputs import Input, has_changed, stamp_of
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.drawing import WRITABLE_SUFFIXES, draw, encode_picture
-from mqa_deploy.runtime.images import page_count, pages_or_errors
+from mqa_deploy.runtime.media.images import page_count, pages_or_errors
 
 ARRAY_NAMES = {"json": Path("detections.json"), "coco": Path("coco.json")}
 # Models trained on COCO number its 80 classes without the gaps that its files have.

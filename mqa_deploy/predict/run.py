@@ -11,7 +11,7 @@ from mqa_deploy.predict.inputs import Input, Inputs, stamp_of
 from mqa_deploy.predict.pictures import detect_pictures, picture_outputs, pictures_in, saving_pictures
 from mqa_deploy.predict.videos import detect_video, is_finished, save_video, video_outputs
 from mqa_deploy.runtime import Detector
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.video import VideoFile
 
 
 class Run:

@@ -11,7 +11,7 @@ from mqa_deploy.predict.growing import JsonLines, Record, read_lines
 from mqa_deploy.predict.h264 import H264Writer
 from mqa_deploy.predict.inputs import Input, Stamp
 from mqa_deploy.runtime import Detections, Detector, draw
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.video import VideoFile
 
 
 def video_outputs(file: Input, saving: Saving) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqa_deploy.runtime.images import path_of
+from mqa_deploy.runtime.media.images import path_of
 
 
 class Batch(NamedTuple):

@@ -15,7 +15,7 @@ import pytest
 
 from mqa_deploy.core.onnx_files import read_manifest, write_manifest
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.video import VideoFile
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

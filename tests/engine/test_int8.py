@@ -24,8 +24,8 @@ from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.tensors import GraphRun, relative_error, rms_error
 from mqa_deploy.runtime.backends.base import Runner
-from mqa_deploy.runtime.images import load_image
 from mqa_deploy.runtime.letterbox import letterboxed
+from mqa_deploy.runtime.media.images import load_image
 
 
 def mean_ap(model, data):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mqa_deploy.runtime import tensorrt_library
-from mqa_deploy.runtime.cuda.driver import find_gpu
+from mqa_deploy.runtime.backends.cuda.driver import find_gpu
 from tests.support.gpu import Machine
 
 

@@ -22,7 +22,7 @@ from mqa_deploy.doctor import checks
 from mqa_deploy.doctor import machine as machine_facts
 from mqa_deploy.engine import fp16
 from mqa_deploy.measure.profile import profile
-from mqa_deploy.runtime.cuda.driver import no_other_capture
+from mqa_deploy.runtime.backends.cuda.driver import no_other_capture
 from tests.support.gpu import Machine, bindings
 from tests.support.gpu.tensorrt_runtime import recall
 

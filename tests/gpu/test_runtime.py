@@ -24,10 +24,10 @@ from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.measure.profile import profile
 from mqa_deploy.runtime.artefacts import TensorRTEngine, sidecar_of
 from mqa_deploy.runtime.backends import Placing, open_backend
-from mqa_deploy.runtime.backends.cuda import FastPathOff
+from mqa_deploy.runtime.backends.cuda import frames, kernels, letterbox
+from mqa_deploy.runtime.backends.cuda.backend import FastPathOff
+from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
-from mqa_deploy.runtime.cuda import frames, kernels, letterbox
-from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.letterbox import place
 from tests.support.compare import assert_identical
 from tests.support.gpu.driver import Refused, Status
@@ -36,7 +36,7 @@ from tests.support.gpu.tensorrt_runtime import recall, remember
 SIZES = [(360, 640), (360, 640), (360, 640), (400, 300), (200, 200), (360, 640), (400, 300)]
 SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size in enumerate(SIZES)]
 
-pytestmark = pytest.mark.filterwarnings("error::mqa_deploy.runtime.backends.cuda.FastPathOff")
+pytestmark = pytest.mark.filterwarnings("error::mqa_deploy.runtime.backends.cuda.backend.FastPathOff")
 
 
 @pytest.fixture(scope="module")

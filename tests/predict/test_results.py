@@ -17,7 +17,7 @@ from PIL import Image
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.predict.h264 import H264Writer
-from mqa_deploy.runtime.video import VideoFile
+from mqa_deploy.runtime.media.video import VideoFile
 from tests.support.outputs import contents, json_lines, put
 from tests.support.videos import frame_number, write_video
 from tests.support.web_server import serving

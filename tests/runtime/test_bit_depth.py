@@ -10,7 +10,7 @@ from PIL import Image
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.runtime.images import load_image
+from mqa_deploy.runtime.media.images import load_image
 from tests.support.compare import assert_identical
 from tests.support.image_files import encoded, netpbm, tiff, with_sbit
 

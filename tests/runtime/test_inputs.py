@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.runtime.images import load_image, picture_size
-from mqa_deploy.runtime.sources import find_files
+from mqa_deploy.runtime.media.images import load_image, picture_size
+from mqa_deploy.runtime.media.sources import find_files
 from tests.support.compare import assert_identical
 
 BGR = draw_scene(np.random.default_rng(0), 240, 320).image

@@ -17,7 +17,7 @@ import pytest
 
 import mqa_deploy
 from mqa_deploy import DeployError, Detector, LiveSource
-from mqa_deploy.runtime.live import is_live, redact
+from mqa_deploy.runtime.media.live import is_live, redact
 
 SYSTEM_PYTHON, PASSWORD = "/usr/bin/python3", "s3cr3t"
 

@@ -7,7 +7,7 @@ from PIL import Image
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.runtime.images import load_image, page_count, picture_size, read_pages
+from mqa_deploy.runtime.media.images import load_image, page_count, picture_size, read_pages
 from tests.support.compare import assert_identical
 from tests.support.image_files import tiff
 

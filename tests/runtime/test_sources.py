@@ -5,8 +5,8 @@ import os
 import pytest
 
 from mqa_deploy import DeployError
-from mqa_deploy.runtime.live import is_live
-from mqa_deploy.runtime.sources import VIDEO_SUFFIXES, find_files, search
+from mqa_deploy.runtime.media.live import is_live
+from mqa_deploy.runtime.media.sources import VIDEO_SUFFIXES, find_files, search
 
 
 def touch(folder, *names):

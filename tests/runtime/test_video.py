@@ -11,11 +11,11 @@ import pytest
 
 from mqa_deploy import DeployError, Detector, LiveSource
 from mqa_deploy.demo import ONNX
-from mqa_deploy.runtime.video import VideoFile, VideoShortfall, finite_video_at
+from mqa_deploy.runtime.media.video import VideoFile, VideoShortfall, finite_video_at
 from tests.support.videos import frame_number, write_video
 from tests.support.web_server import serving
 
-pytestmark = pytest.mark.filterwarnings("error::mqa_deploy.runtime.video.VideoShortfall")
+pytestmark = pytest.mark.filterwarnings("error::mqa_deploy.runtime.media.video.VideoShortfall")
 
 KINDS = [
     ("a.mov", "libx265"),

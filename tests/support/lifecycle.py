@@ -119,7 +119,7 @@ def in_the_middle_of_a_stream(model):
 
 
 def on_a_gpu(model):
-    from mqa_deploy.runtime.cuda import driver
+    from mqa_deploy.runtime.backends.cuda import driver
 
     detect = Detector(model)
     expected = boxes(detect)

@@ -25,8 +25,8 @@ from mqa_deploy.measure.tensors import GraphRun
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
-from mqa_deploy.runtime.images import picture_size
 from mqa_deploy.runtime.letterbox import letterboxed, place
+from mqa_deploy.runtime.media.images import picture_size
 
 MIN_PICTURES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
 SENSITIVITY_PICTURES = 16

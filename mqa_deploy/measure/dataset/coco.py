@@ -12,8 +12,8 @@ from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import existing_file
 from mqa_deploy.measure.dataset.classes import index_of
 from mqa_deploy.measure.dataset.truth import Truth
-from mqa_deploy.runtime.images import picture_size
-from mqa_deploy.runtime.sources import find_files
+from mqa_deploy.runtime.media.images import picture_size
+from mqa_deploy.runtime.media.sources import find_files
 
 
 class Entry(NamedTuple):

@@ -12,7 +12,7 @@ from mqa_deploy.measure.dataset.classes import match_classes
 from mqa_deploy.measure.dataset.label_files import check_pairing, find_label_files
 from mqa_deploy.measure.dataset.truth import Truth
 from mqa_deploy.measure.dataset.yolo_labels import read_yolo_labels
-from mqa_deploy.runtime.images import load_image, picture_size
+from mqa_deploy.runtime.media.images import load_image, picture_size
 
 ANY_CLASS_COUNT = 1 << 30
 

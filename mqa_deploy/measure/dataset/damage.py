@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.measure.dataset.contents import Dataset
-from mqa_deploy.runtime.images import picture_size
+from mqa_deploy.runtime.media.images import picture_size
 
 MAX_REPORTED = 20
 # Each holds a whole decoded picture in memory.

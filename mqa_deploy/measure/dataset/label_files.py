@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.runtime.sources import IMAGE_SUFFIXES, find_files
+from mqa_deploy.runtime.media.sources import IMAGE_SUFFIXES, find_files
 
 IMAGE_FOLDERS = ("images", "jpegimages")
 NOT_LABELS = ("classes.txt", "labels.txt", "readme.txt")

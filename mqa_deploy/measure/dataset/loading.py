@@ -11,7 +11,7 @@ from mqa_deploy.measure.dataset.coco import images_near, read_coco
 from mqa_deploy.measure.dataset.contents import Dataset
 from mqa_deploy.measure.dataset.data_yaml import DataYaml
 from mqa_deploy.measure.dataset.locate import images_in
-from mqa_deploy.runtime.bit_depth import check_bits
+from mqa_deploy.runtime.media.bit_depth import check_bits
 
 YAML_SUFFIXES = (".yaml", ".yml")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import existing_file
 from mqa_deploy.measure.dataset.text import read_lines
-from mqa_deploy.runtime.sources import find_files
+from mqa_deploy.runtime.media.sources import find_files
 
 # Roboflow writes this for a folder that lies beside the YAML.
 ROBOFLOW_ENTRY = re.compile(r"\.\./(train|valid|test)/images/?")

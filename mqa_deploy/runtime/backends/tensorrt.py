@@ -10,9 +10,9 @@ from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends import disk_cache
 from mqa_deploy.runtime.backends.base import Placing
-from mqa_deploy.runtime.backends.cuda import CudaBackend, Profile
-from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Stream
-from mqa_deploy.runtime.cuda.plain_runner import Shape
+from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
+from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
+from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
 from mqa_deploy.runtime.tensorrt_library import NATIVE, RTX, TITLES, Library, find_library, import_problem
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError, brief
-from mqa_deploy.runtime.cuda.driver import Gpu, Stream, api, call
-from mqa_deploy.runtime.images import DeviceFrame, check_size
+from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream, api, call
+from mqa_deploy.runtime.media.images import DeviceFrame, check_size
 
 # DLPack's numbers for device memory and managed memory, and its (kind, bits, lanes) for uint8.
 DLPACK_CUDA, DLPACK_CUDA_MANAGED, DLPACK_UINT8 = 2, 13, (1, 8, 1)

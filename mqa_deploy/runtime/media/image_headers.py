@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from mqa_deploy.runtime.bit_depth import FULL_WHITE, StatedDepth
+from mqa_deploy.runtime.media.bit_depth import FULL_WHITE, StatedDepth
 
 # Other formats use further frames for previews, depth maps and layers: a phone's JPEG is often such an MPO file.
 ANIMATED_FORMATS = ("AVIF", "GIF", "PNG", "WEBP")

@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.runtime.urls import redact
-from mqa_deploy.runtime.video import finite_video_at
+from mqa_deploy.runtime.media.urls import redact
+from mqa_deploy.runtime.media.video import finite_video_at
 
 log = logging.getLogger("mqa_deploy")
 

@@ -13,9 +13,9 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.extras import require
 from mqa_deploy.core.files import PathLike, existing_file
-from mqa_deploy.runtime.images import check_size
-from mqa_deploy.runtime.urls import downloaded, is_web_url, redact
-from mqa_deploy.runtime.video_damage import DamageWatch, states_its_length
+from mqa_deploy.runtime.media.images import check_size
+from mqa_deploy.runtime.media.urls import downloaded, is_web_url, redact
+from mqa_deploy.runtime.media.video_damage import DamageWatch, states_its_length
 
 DEFAULT_FPS = 25.0
 TIMEOUT_SECONDS = 30.0

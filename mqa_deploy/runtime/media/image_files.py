@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.runtime import image_headers
-from mqa_deploy.runtime.bit_depth import CAMERA_WHITE
-from mqa_deploy.runtime.image_headers import Page
-from mqa_deploy.runtime.pixels import MAX_PIXELS, Reading, check_size, from_array, from_pil
+from mqa_deploy.runtime.media import image_headers
+from mqa_deploy.runtime.media.bit_depth import CAMERA_WHITE
+from mqa_deploy.runtime.media.image_headers import Page
+from mqa_deploy.runtime.media.pixels import MAX_PIXELS, Reading, check_size, from_array, from_pil
 
 Encoded = bytes | bytearray | memoryview
 

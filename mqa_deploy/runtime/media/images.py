@@ -10,13 +10,13 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, existing_file
-from mqa_deploy.runtime.bit_depth import StatedDepth, check_bits
 from mqa_deploy.runtime.forks import between_forks
-from mqa_deploy.runtime.image_files import Encoded, ImageFile, pages_in
-from mqa_deploy.runtime.image_headers import BITS_PER_SAMPLE, ORIENTATION, Page, tiff_page
-from mqa_deploy.runtime.pixels import MAX_PIXELS as MAX_PIXELS
-from mqa_deploy.runtime.pixels import Reading, from_array, from_pil
-from mqa_deploy.runtime.pixels import check_size as check_size
+from mqa_deploy.runtime.media.bit_depth import StatedDepth, check_bits
+from mqa_deploy.runtime.media.image_files import Encoded, ImageFile, pages_in
+from mqa_deploy.runtime.media.image_headers import BITS_PER_SAMPLE, ORIENTATION, Page, tiff_page
+from mqa_deploy.runtime.media.pixels import MAX_PIXELS as MAX_PIXELS
+from mqa_deploy.runtime.media.pixels import Reading, from_array, from_pil
+from mqa_deploy.runtime.media.pixels import check_size as check_size
 
 MAX_FILE_BYTES = 512 << 20
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mqa_deploy.core.errors import DeviceError, brief
 from mqa_deploy.core.extras import install_command, require
-from mqa_deploy.runtime.cuda.driver import Gpu, Stream, call
+from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream, call
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 THREADS_PER_BLOCK = 128

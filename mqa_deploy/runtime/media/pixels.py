@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError, brief
-from mqa_deploy.runtime.bit_depth import StatedDepth, to_8_bits
+from mqa_deploy.runtime.media.bit_depth import StatedDepth, to_8_bits
 
 MAX_PIXELS = 160_000_000
 

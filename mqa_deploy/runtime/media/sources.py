@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike
-from mqa_deploy.runtime.urls import is_web_url
+from mqa_deploy.runtime.media.urls import is_web_url
 
 
 def _suffixes(names: str) -> frozenset[str]:

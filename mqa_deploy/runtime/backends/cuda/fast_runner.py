@@ -10,13 +10,13 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeviceError
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, Graph, PinnedMemory
-from mqa_deploy.runtime.cuda.kernels import Kernels
-from mqa_deploy.runtime.cuda.letterbox import GpuLetterbox
-from mqa_deploy.runtime.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
+from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Graph, PinnedMemory
+from mqa_deploy.runtime.backends.cuda.kernels import Kernels
+from mqa_deploy.runtime.backends.cuda.letterbox import GpuLetterbox
+from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
 from mqa_deploy.runtime.decode import Candidates, decode
-from mqa_deploy.runtime.images import DeviceFrame
 from mqa_deploy.runtime.letterbox import Placement, paint
+from mqa_deploy.runtime.media.images import DeviceFrame
 
 # The first run at a shape may allocate, which a graph cannot hold. The later counts are second chances, since the
 # app can break a capture by waiting for the whole GPU.

@@ -7,10 +7,10 @@ import numpy as np
 
 from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.runtime.backends.base import RecentCache
-from mqa_deploy.runtime.cuda.driver import DeviceMemory, Gpu, InputMemory, PinnedMemory, Stream
-from mqa_deploy.runtime.cuda.kernels import Kernels
-from mqa_deploy.runtime.images import DeviceFrame
+from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, InputMemory, PinnedMemory, Stream
+from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.letterbox import PADDING, Placement, paint
+from mqa_deploy.runtime.media.images import DeviceFrame
 
 WEIGHT_OF_ONE = 2048
 TAP_BYTES = 16

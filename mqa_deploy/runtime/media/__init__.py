@@ -1,0 +1,1 @@
+"""Reading images, videos and live sources as users have them."""
