@@ -19,7 +19,7 @@ from mqa_deploy.core.manifest import Canvas, Head
 from mqa_deploy.demo import CHECKPOINT
 from mqa_deploy.demo.shapes import write_dataset
 from mqa_deploy.export import export
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.models.graft import Plan, add_blocks, save_checkpoint
 
 PLACES = (("p5",), ("p5",), ("p4",), ("backbone-p4",), ("p4", "p5"), ("p3", "p5"))

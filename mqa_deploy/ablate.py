@@ -15,7 +15,7 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import existing_file, sha256, write_files
 from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.export import export
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.graph_opt.report import gflops
 from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import load_dataset

@@ -38,8 +38,8 @@ def _from_manifest(manifest: Manifest) -> dict[str, Any]:
 
 
 def _checkpoint(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
-    from mqa_deploy.export.checkpoint import load_checkpoint
     from mqa_deploy.export.exporter import describe
+    from mqa_deploy.export.loading.checkpoint import load_checkpoint
     from mqa_deploy.export.network import Network
     from mqa_deploy.export.trace import trace
     from mqa_deploy.graph_opt.report import attention_blocks

@@ -21,12 +21,12 @@ def as_onnx(
 ) -> tuple["onnx.ModelProto", Manifest]:
     """A graph with our inputs and outputs, from our export, Ultralytics' export or a checkpoint."""
     from mqa_deploy.core.onnx_files import load_onnx, read_manifest
-    from mqa_deploy.graph_opt.from_ultralytics import from_ultralytics
+    from mqa_deploy.graph_opt.layouts.from_ultralytics import from_ultralytics
 
     kind = kind_of(path)
     if kind == "checkpoint":
-        from mqa_deploy.export.checkpoint import load_checkpoint
         from mqa_deploy.export.exporter import to_onnx
+        from mqa_deploy.export.loading.checkpoint import load_checkpoint
 
         exported = to_onnx(load_checkpoint(path, code), progress=progress, allow_unused_weights=allow_unused_weights)
         for note in exported.notes:
@@ -50,7 +50,7 @@ def as_backend(
     """The arguments from `code` on concern a checkpoint; any other file has its head and size fixed."""
     if kind_of(path) == "checkpoint":
         from mqa_deploy.export.backend import TorchBackend
-        from mqa_deploy.export.checkpoint import load_checkpoint
+        from mqa_deploy.export.loading.checkpoint import load_checkpoint
 
         return TorchBackend(load_checkpoint(path, code), placing, head, imgsz, allow_unused_weights)
     backend = open_backend(path, placing)

@@ -100,7 +100,7 @@ def ablate(
 ) -> None:
     """Compare windows or positions on your data and hardware, changing one thing at a time."""
     from mqa_deploy.ablate import Study, ablate
-    from mqa_deploy.export.checkpoint import load_checkpoint
+    from mqa_deploy.export.loading.checkpoint import load_checkpoint
     from mqa_deploy.measure.dataset import load_dataset, size_distribution
     from mqa_deploy.measure.plots import plot_trade_off
 

@@ -10,11 +10,11 @@ import torch
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import INPUT, Canvas, Head, Manifest
-from mqa_deploy.export.checkpoint import Checkpoint
 from mqa_deploy.export.exporter import describe
+from mqa_deploy.export.loading.checkpoint import Checkpoint
+from mqa_deploy.export.loading.unused_weights import check_weights_are_used
 from mqa_deploy.export.network import Network
 from mqa_deploy.export.trace import trace
-from mqa_deploy.export.unused_weights import check_weights_are_used
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Placing, Runner
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.export.trace import Trace
-from mqa_deploy.graph_opt.dims import samples_of
+from mqa_deploy.graph_opt.analysis.dims import samples_of
+from mqa_deploy.graph_opt.analysis.input_sizes import MAX_LISTED, listed
+from mqa_deploy.graph_opt.analysis.shapes import Shapes
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.graph_opt.input_sizes import MAX_LISTED, listed
-from mqa_deploy.graph_opt.shapes import Shapes
 from mqa_deploy.runtime.letterbox import common_canvases
 
 InputShape = tuple[int, int, int, int]

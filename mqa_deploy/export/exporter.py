@@ -16,16 +16,16 @@ from mqa_deploy.core.manifest import INPUT, MAX_BATCH, MAX_SIDE, Canvas, Head, M
 from mqa_deploy.core.onnx_files import save_onnx, write_manifest
 from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.export.check import Comparison, Mismatch, Reference, images_to_check
-from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.coverage import InputShape, shapes_to_check
+from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
+from mqa_deploy.export.loading.unused_weights import check_weights_are_used
 from mqa_deploy.export.network import Network
 from mqa_deploy.export.trace import Trace, trace
-from mqa_deploy.export.unused_weights import check_weights_are_used
 from mqa_deploy.graph_opt import rewrite
 from mqa_deploy.graph_opt.editor import PassReport
+from mqa_deploy.graph_opt.layouts.to_ultralytics import to_ultralytics
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.graph_opt.targets import NORMALISE, PORTABLE
-from mqa_deploy.graph_opt.to_ultralytics import to_ultralytics
 from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.measure.tensors import FP32_TOLERANCE, first_divergence
 from mqa_deploy.runtime.artefacts import check_suffix

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from mqa_deploy.graph_opt.dims import Dim, Shape, Sym, at_most
-from mqa_deploy.graph_opt.input_sizes import input_sizes
+from mqa_deploy.graph_opt.analysis.dims import Dim, Shape, Sym, at_most
+from mqa_deploy.graph_opt.analysis.input_sizes import input_sizes
+from mqa_deploy.graph_opt.analysis.shape_rules import Unknown
+from mqa_deploy.graph_opt.analysis.shapes import Shapes
 from mqa_deploy.graph_opt.nodes import VIEW_OPS, Declined, constant, op_of, operands
-from mqa_deploy.graph_opt.shape_rules import Unknown
-from mqa_deploy.graph_opt.shapes import Shapes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import remainder
+from mqa_deploy.graph_opt.analysis.dims import remainder
+from mqa_deploy.graph_opt.analysis.views import View, strides_of
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import (
     POINTWISE,
@@ -22,7 +23,6 @@ from mqa_deploy.graph_opt.nodes import (
     optional,
     scalar,
 )
-from mqa_deploy.graph_opt.views import View, strides_of
 
 MAX_ACTIVATION_NODES = 12
 PROJECTIONS = frozenset({"Conv", "Gemm", "MatMul"})

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import Dim, at_most, divides, product, remainder
+from mqa_deploy.graph_opt.analysis.dims import Dim, at_most, divides, product, remainder
+from mqa_deploy.graph_opt.analysis.view_chains import whole
+from mqa_deploy.graph_opt.analysis.views import Run, View, length, memory_order, strides_of
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import POINTWISE, Declined, only_reader, op_of, operands
-from mqa_deploy.graph_opt.tracing import whole
-from mqa_deploy.graph_opt.views import Run, View, length, memory_order, strides_of
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 MAX_RANK = 8  # TensorRT's limit

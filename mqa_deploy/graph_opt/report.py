@@ -5,12 +5,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.attention import Attention, match_attention
-from mqa_deploy.graph_opt.dims import magnitude, product
+from mqa_deploy.graph_opt.analysis.attention import Attention, match_attention
+from mqa_deploy.graph_opt.analysis.dims import magnitude, product
+from mqa_deploy.graph_opt.analysis.shape_rules import Unknown
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, op_of, operand
 from mqa_deploy.graph_opt.passes import einsum, shape_arithmetic
-from mqa_deploy.graph_opt.shape_rules import Unknown
 from mqa_deploy.measure.tensors import layer_of
 
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, check_output, write_files
-from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
-from mqa_deploy.export.user_code import under_recorded_names
+from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
+from mqa_deploy.export.loading.user_code import under_recorded_names
 from mqa_deploy.models.architecture import Block, adopt, build_block, rows_of, shifted, with_row
 from mqa_deploy.runtime.artefacts import check_suffix
 

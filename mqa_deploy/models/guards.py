@@ -10,7 +10,7 @@ import torch
 from ultralytics.utils import downloads
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 
 # These make Ultralytics import other packages, build objects by name, generate code or load another model.
 SETTINGS_TO_REPEAT = ("augmentations", "compile", "distill_model", "quantize")

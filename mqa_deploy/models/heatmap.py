@@ -8,8 +8,8 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, check_output
-from mqa_deploy.export.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.exporter import describe
+from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.network import Network
 from mqa_deploy.runtime.drawing import check_picture_name, write_label, write_picture
 from mqa_deploy.runtime.letterbox import letterboxed, place

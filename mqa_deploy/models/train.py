@@ -8,7 +8,7 @@ from typing import Any
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, existing_file
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.models.graft import MAX_WINDOW
 from mqa_deploy.models.run_folder import new_run_folder, resumed_run_folder
 from mqa_deploy.models.trainer import SCHEDULE_KEY, AttentionTrainer, Schedule, block_layers

@@ -13,7 +13,7 @@ from torch import nn
 from ultralytics.nn import tasks
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.export.user_code import is_layer_class
+from mqa_deploy.export.loading.user_code import is_layer_class
 from mqa_deploy.models.architecture import BLOCK_NAMES, Row, rows_of
 
 # Such as nc, nearest-exact or IMAGENET1K_V1. A fork may evaluate these too, so none can be a call.

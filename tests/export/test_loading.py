@@ -15,8 +15,8 @@ from ultralytics.nn.tasks import DetectionModel
 
 from mqa_deploy import DeployError
 from mqa_deploy.export import export
-from mqa_deploy.export.checkpoint import load_checkpoint
-from mqa_deploy.export.user_code import Resolver
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.user_code import Resolver
 from tests.support.checkpoints import demo_model, save, untrained, with_user_block
 
 BLOCK = """

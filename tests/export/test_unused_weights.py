@@ -6,8 +6,8 @@ from torch import nn
 
 from mqa_deploy import DeployError
 from mqa_deploy.export import export
-from mqa_deploy.export.checkpoint import load_checkpoint
-from mqa_deploy.export.unused_weights import OVERRIDE, check_weights_are_used
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.unused_weights import OVERRIDE, check_weights_are_used
 from mqa_deploy.loading import as_backend, as_onnx
 from mqa_deploy.runtime.backends import Placing
 from tests.support.checkpoints import demo_model, save, user_block, with_user_block

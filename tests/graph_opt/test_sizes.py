@@ -13,11 +13,11 @@ from torch import nn
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import write_manifest
 from mqa_deploy.graph_opt import TARGETS, optimize, rewrite
-from mqa_deploy.graph_opt.algebra import Algebra
-from mqa_deploy.graph_opt.dims import ARITHMETIC, Sym, SymTable, at_most, compute, divides
+from mqa_deploy.graph_opt.analysis.algebra import Algebra
+from mqa_deploy.graph_opt.analysis.dims import ARITHMETIC, Sym, SymTable, at_most, compute, divides
+from mqa_deploy.graph_opt.analysis.input_sizes import InputSizes
+from mqa_deploy.graph_opt.analysis.shapes import Shapes
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.graph_opt.input_sizes import InputSizes
-from mqa_deploy.graph_opt.shapes import Shapes
 from mqa_deploy.graph_opt.targets import PORTABLE
 from tests.support.graphs import Net, assert_same, ops, randomised, to_onnx
 from tests.support.size_programs import Program

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from timm.models.swin_transformer import SwinTransformerBlock
 
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.models import MobileMQA, WindowAttention
 from tests.support.graphs import randomised
 from tests.support.spellings import MultiQuery, Swin

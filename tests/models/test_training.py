@@ -11,7 +11,7 @@ from mqa_deploy import DeployError, Detector
 from mqa_deploy.ablate import Study, ablate
 from mqa_deploy.build import build_engine
 from mqa_deploy.export import export
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.measure.accuracy import validate
 from mqa_deploy.measure.dataset import load_dataset
 from mqa_deploy.models import register

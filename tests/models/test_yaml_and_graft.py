@@ -8,7 +8,7 @@ from ultralytics import YOLO
 from ultralytics.nn.tasks import DetectionModel
 
 from mqa_deploy import DeployError
-from mqa_deploy.export.checkpoint import load_checkpoint
+from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.models import MobileMQA, WindowAttention, register
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.heatmap import heatmap

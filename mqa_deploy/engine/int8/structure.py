@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import magnitude, product
+from mqa_deploy.graph_opt.analysis.dims import magnitude, product
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import attribute, constant, op_of, operand, operands, optional
 

@@ -6,7 +6,7 @@ After:  MatMul(view of q, view of k), viewed as the result
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import product
+from mqa_deploy.graph_opt.analysis.dims import product
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined, attribute, operands
 

@@ -7,7 +7,7 @@ After:  one constant
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from mqa_deploy.graph_opt.dims import at_most, product
+from mqa_deploy.graph_opt.analysis.dims import at_most, product
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import POINTWISE, VIEW_OPS, Declined, constant, operands
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.view_chains import apply, is_view_of, trace, whole
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import RESHAPES, VIEW_OPS, Declined, attribute, made_by, only_reader, op_of, operand
 from mqa_deploy.graph_opt.realise import TO_NCHW, TO_NHWC, feeds_convolutions, feeds_matmul, is_feature_map, realise
-from mqa_deploy.graph_opt.tracing import apply, is_view_of, trace, whole
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:

@@ -10,12 +10,12 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.attention import Attention, match_attention, result_view
-from mqa_deploy.graph_opt.dims import Dim, at_most, divides, product
+from mqa_deploy.graph_opt.analysis.attention import Attention, match_attention, result_view
+from mqa_deploy.graph_opt.analysis.dims import Dim, at_most, divides, product
+from mqa_deploy.graph_opt.analysis.view_chains import whole
+from mqa_deploy.graph_opt.analysis.views import View
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.realise import realise
-from mqa_deploy.graph_opt.tracing import whole
-from mqa_deploy.graph_opt.views import View
 
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 

@@ -11,11 +11,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace, whole
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.layers import Activation, Projection
 from mqa_deploy.graph_opt.nodes import POINTWISE, VIEW_OPS, Declined, made_by, only_reader, op_of
 from mqa_deploy.graph_opt.realise import realise
-from mqa_deploy.graph_opt.tracing import leaves, trace, whole
 
 # Past this, the zeros cost more arithmetic than the saved kernel is worth.
 MAX_WASTE = 2.0

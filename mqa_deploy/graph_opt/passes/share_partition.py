@@ -8,12 +8,12 @@ TensorRT makes one kernel of all that lies between the projections and the atten
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.attention import match_attention
+from mqa_deploy.graph_opt.analysis.attention import match_attention
+from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace, whole
+from mqa_deploy.graph_opt.analysis.views import Run, View, coalesce
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined
 from mqa_deploy.graph_opt.realise import realise
-from mqa_deploy.graph_opt.tracing import leaves, trace, whole
-from mqa_deploy.graph_opt.views import Run, View, coalesce
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:

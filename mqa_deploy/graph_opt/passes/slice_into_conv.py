@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.layers import Projection, channels_read
 from mqa_deploy.graph_opt.nodes import Declined, attribute, op_of, operand, operands
-from mqa_deploy.graph_opt.tracing import leaves, trace
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:

@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import remainder
+from mqa_deploy.graph_opt.analysis.dims import remainder
+from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace
+from mqa_deploy.graph_opt.analysis.views import Run, View, coalesce, strides_of
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.layers import PROJECTIONS, Activation, Projection, channels_read
 from mqa_deploy.graph_opt.nodes import Declined
 from mqa_deploy.graph_opt.realise import realise
-from mqa_deploy.graph_opt.tracing import leaves, trace
-from mqa_deploy.graph_opt.views import Run, View, coalesce, strides_of
 
 
 def _rewrite(editor: Editor, node: ir.Node, views_too: bool) -> bool:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import at_most
+from mqa_deploy.graph_opt.analysis.dims import at_most
+from mqa_deploy.graph_opt.analysis.view_chains import trace
+from mqa_deploy.graph_opt.analysis.views import Run, coalesce
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined, attribute, operands
 from mqa_deploy.graph_opt.realise import realise
-from mqa_deploy.graph_opt.tracing import trace
-from mqa_deploy.graph_opt.views import Run, coalesce
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import at_most
+from mqa_deploy.graph_opt.analysis.dims import at_most
+from mqa_deploy.graph_opt.analysis.view_chains import apply, is_view_of, trace, whole
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.layers import PROJECTIONS, Activation, Projection
 from mqa_deploy.graph_opt.nodes import (
@@ -29,7 +30,6 @@ from mqa_deploy.graph_opt.nodes import (
     operands,
 )
 from mqa_deploy.graph_opt.realise import feeds_convolutions, realise
-from mqa_deploy.graph_opt.tracing import apply, is_view_of, trace, whole
 
 
 class Layer(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from math import gcd, inf
 from typing import Any, NamedTuple
 
-from mqa_deploy.graph_opt.polynomial import Polynomial
+from mqa_deploy.graph_opt.analysis.polynomial import Polynomial
 
 # How many unknowns one proof may replace by their bounds. A padded window needs two.
 MAX_PROOF_STEPS = 4

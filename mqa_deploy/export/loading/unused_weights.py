@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.export.checkpoint import Checkpoint
-from mqa_deploy.export.unpickle import Missing, read_records
-from mqa_deploy.export.weight_flow import Flow, follow_weights, weights_of
+from mqa_deploy.export.loading.checkpoint import Checkpoint
+from mqa_deploy.export.loading.unpickle import Missing, read_records
+from mqa_deploy.export.loading.weight_flow import Flow, follow_weights, weights_of
 
 OVERRIDE = "MQA_DEPLOY_ALLOW_UNUSED_WEIGHTS"
 MAX_NAMED = 4

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import at_most, slice_bounds
+from mqa_deploy.graph_opt.analysis.dims import at_most, slice_bounds
+from mqa_deploy.graph_opt.analysis.shape_rules import Unknown
+from mqa_deploy.graph_opt.analysis.views import View
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import (
     RESHAPES,
@@ -20,8 +22,6 @@ from mqa_deploy.graph_opt.nodes import (
     operand,
     scaling,
 )
-from mqa_deploy.graph_opt.shape_rules import Unknown
-from mqa_deploy.graph_opt.views import View
 
 
 class Trace(NamedTuple):

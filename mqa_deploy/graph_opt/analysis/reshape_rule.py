@@ -2,7 +2,16 @@
 
 from itertools import combinations
 
-from mqa_deploy.graph_opt.dims import Dim, Shape, Sym, at_most, compute, product, require_at_most, require_equal
+from mqa_deploy.graph_opt.analysis.dims import (
+    Dim,
+    Shape,
+    Sym,
+    at_most,
+    compute,
+    product,
+    require_at_most,
+    require_equal,
+)
 
 
 def reshaped(source: Shape, target: list[Dim], zero_copies: bool) -> Shape:

@@ -13,8 +13,8 @@ from ultralytics.nn.modules import Detect
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.core.manifest import Canvas, Head
-from mqa_deploy.export.unpickle import Missing, Rebuilder, Record, Tampered, plain_data, read_records
-from mqa_deploy.export.user_code import Resolver
+from mqa_deploy.export.loading.unpickle import Missing, Rebuilder, Record, Tampered, plain_data, read_records
+from mqa_deploy.export.loading.user_code import Resolver
 
 OTHER_TASKS = ("Segment", "Pose", "OBB", "World", "YOLOE", "Classif", "RTDETR", "Depth", "Semantic")
 # The averaged weights are the ones that Ultralytics validates and predicts with.

@@ -5,7 +5,9 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import Dim, Shape
+from mqa_deploy.graph_opt.analysis.dims import Dim, Shape
+from mqa_deploy.graph_opt.analysis.view_chains import trace
+from mqa_deploy.graph_opt.analysis.views import View, length
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import (
     RESHAPES,
@@ -19,8 +21,6 @@ from mqa_deploy.graph_opt.nodes import (
     operands,
     scaling,
 )
-from mqa_deploy.graph_opt.tracing import trace
-from mqa_deploy.graph_opt.views import View, length
 
 MAX_STEPS = 8
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mqa_deploy.graph_opt.algebra import Algebra
-from mqa_deploy.graph_opt.polynomial import Polynomial
+from mqa_deploy.graph_opt.analysis.algebra import Algebra
+from mqa_deploy.graph_opt.analysis.polynomial import Polynomial
 
 # No axis is this long. Exporters write this number, or a larger one, for "to the end".
 ENDLESS = 2**31 - 1

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.algebra import Algebra
-from mqa_deploy.graph_opt.dims import (
+from mqa_deploy.graph_opt.analysis.algebra import Algebra
+from mqa_deploy.graph_opt.analysis.dims import (
     ARITHMETIC,
     Dim,
     Invalid,
@@ -20,9 +20,9 @@ from mqa_deploy.graph_opt.dims import (
     remainder,
     samples_of,
 )
-from mqa_deploy.graph_opt.input_sizes import InputSizes, axis_name
+from mqa_deploy.graph_opt.analysis.input_sizes import InputSizes, axis_name
+from mqa_deploy.graph_opt.analysis.shape_rules import RULES, Call, Fact, Unknown
 from mqa_deploy.graph_opt.nodes import POINTWISE, attribute, constant, op_of, operands
-from mqa_deploy.graph_opt.shape_rules import RULES, Call, Fact, Unknown
 
 MAX_CONTENT = 64
 # Learning a fact can reveal another. Stopping early only leaves some unproven.

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from mqa_deploy.core.errors import DeployError, brief
-from mqa_deploy.export.user_code import Resolver
+from mqa_deploy.export.loading.user_code import Resolver
 
 # Records of these would be harmless too, but no checkpoint has a reason to name them, so the user should know.
 ALARMING_MODULES = ("importlib", "nt", "os", "pip", "posix", "pty", "runpy", "shutil", "socket", "subprocess", "sys")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import Dim, Shape, at_most, divides, magnitude, product, remainder
+from mqa_deploy.graph_opt.analysis.dims import Dim, Shape, at_most, divides, magnitude, product, remainder
 from mqa_deploy.graph_opt.nodes import Declined
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.dims import (
+from mqa_deploy.graph_opt.analysis.dims import (
     ENDLESS,
     Dim,
     Shape,
@@ -21,8 +21,8 @@ from mqa_deploy.graph_opt.dims import (
     samples_of,
     slice_bounds,
 )
+from mqa_deploy.graph_opt.analysis.reshape_rule import reshaped
 from mqa_deploy.graph_opt.nodes import POINTWISE, attribute
-from mqa_deploy.graph_opt.reshape_rule import reshaped
 
 
 class Fact(NamedTuple):

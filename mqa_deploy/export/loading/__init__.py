@@ -1,0 +1,1 @@
+"""Opening a checkpoint without running code from it."""

@@ -1,0 +1,1 @@
+"""Facts about a graph, found without changing it: sizes, views and attention."""

@@ -1,0 +1,1 @@
+"""Converting between our inputs and outputs and those of Ultralytics' exports."""
