@@ -9,12 +9,12 @@ import onnx
 from benchmarks.common import WORK, markdown, publish
 from benchmarks.scoring import Scorer
 from mqa_deploy.build import TensorRTOptions, build_engine
+from mqa_deploy.build.precision.fp16 import simulate_fp16
 from mqa_deploy.core.manifest import Head
 from mqa_deploy.core.onnx_files import save_onnx
-from mqa_deploy.engine.fp16 import simulate_fp16
 from mqa_deploy.export import export
-from mqa_deploy.runtime.drawing import write_picture
 from mqa_deploy.runtime.media.video import VideoFile
+from mqa_deploy.runtime.media.writing import write_picture
 
 
 class Variant(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.cli import explained
-from mqa_deploy.loading import as_backend
+from mqa_deploy.measure.any_model import as_backend
 from mqa_deploy.measure.bench import StageClock
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile

@@ -10,9 +10,9 @@ import cv2
 import numpy as np
 
 from mqa_deploy.build import build_engine
+from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.core.files import write_files
 from mqa_deploy.export import export
-from mqa_deploy.measure.probes import probe_images
 from mqa_deploy.runtime.media.images import load_image
 from mqa_deploy.runtime.media.video import VideoFile
 

@@ -15,18 +15,18 @@ import openvino as ov
 import torch
 
 from benchmarks.common import WORK, Models, machine, markdown, publish, scaled_up
+from mqa_deploy.build.options import TensorRTOptions
+from mqa_deploy.build.precision.fp16 import to_fp16
+from mqa_deploy.checking.timing import medians
 from mqa_deploy.core.progress import silent
-from mqa_deploy.engine.fp16 import to_fp16
-from mqa_deploy.engine.tensorrt_builder import Builder
-from mqa_deploy.engine.tensorrt_options import TensorRTOptions
 from mqa_deploy.export import export
 from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.pipeline import example_feeds
 from mqa_deploy.graph_opt.targets import PASSES
-from mqa_deploy.measure.timing import medians
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.runtime.backends import Placing
 from mqa_deploy.runtime.backends.onnxruntime import open_session
+from mqa_deploy.targets.tensorrt.builder import Builder
 
 PAGE = Path("docs/optimiser.md")
 

@@ -13,13 +13,14 @@ from ultralytics import YOLO
 from benchmarks.common import Models, machine, markdown, publish
 from mqa_deploy import Detections, Detector
 from mqa_deploy.build import build_engine
-from mqa_deploy.measure.accuracy import detect_all, score, truths_for
+from mqa_deploy.checking.on_dataset import detect_all, truths_for
+from mqa_deploy.checking.timing import medians
+from mqa_deploy.datasets import Dataset, load_dataset
 from mqa_deploy.measure.bench import first_result
-from mqa_deploy.measure.dataset import Dataset, load_dataset
 from mqa_deploy.measure.plots import figure
-from mqa_deploy.measure.timing import medians
 from mqa_deploy.runtime.backends.cuda.driver import find_gpu
-from mqa_deploy.runtime.tensorrt_library import NATIVE, find_library
+from mqa_deploy.runtime.tasks.coco_scores import score
+from mqa_deploy.targets.tensorrt.library import NATIVE, find_library
 
 PAGE = Path("docs/benchmarks.md")
 SQUARE = (640, 640)

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mqa_deploy import Detections, Detector
-from mqa_deploy.measure.accuracy import VAL_OPTIONS, detect_all, score, truths_for
-from mqa_deploy.measure.agreement import Tolerance, agree
-from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.checking.on_dataset import VAL_OPTIONS, detect_all, truths_for
+from mqa_deploy.datasets import load_dataset
+from mqa_deploy.runtime.tasks.agreement import Tolerance, agree
+from mqa_deploy.runtime.tasks.coco_scores import score
 
 
 class Result(NamedTuple):

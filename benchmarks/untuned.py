@@ -15,8 +15,8 @@ from ultralytics import YOLO
 from benchmarks.common import WORK, Models, markdown, publish, scaled_up
 from benchmarks.peers import PAGE
 from mqa_deploy import Detector
-from mqa_deploy.measure.dataset import load_dataset
-from mqa_deploy.measure.timing import medians
+from mqa_deploy.checking.timing import medians
+from mqa_deploy.datasets import load_dataset
 
 FOLDER_SIZE = 5000
 

@@ -10,16 +10,16 @@ import pytest
 
 from mqa_deploy import Detections, Detector
 from mqa_deploy.build import build_engine
+from mqa_deploy.build.checks import mismatch, outputs_of
+from mqa_deploy.build.precision.fp16 import simulate_fp16
+from mqa_deploy.build.precision.int8.gate import Gate
+from mqa_deploy.build.request import Request
 from mqa_deploy.core.onnx_files import read_manifest
+from mqa_deploy.datasets import load_dataset
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.engine.checks import mismatch, outputs_of
-from mqa_deploy.engine.fp16 import simulate_fp16
-from mqa_deploy.engine.int8.gate import Gate
-from mqa_deploy.engine.request import Request
-from mqa_deploy.engine.tensorrt_graph import graph_for_tensorrt
-from mqa_deploy.measure.dataset import load_dataset
-from mqa_deploy.measure.symptoms import FALSE_ALARM, most_by_chance
-from mqa_deploy.measure.verdict import compare_detections
+from mqa_deploy.runtime.tasks.symptoms import FALSE_ALARM, most_by_chance
+from mqa_deploy.runtime.tasks.verdict import compare_detections
+from mqa_deploy.targets.tensorrt.graph import graph_for_tensorrt
 from mqa_deploy.verify import verify
 from tests.support.compare import assert_sound_on_random_subsets
 from tests.support.defects import DEFECTS, larger_boxes_at_one_level, lost_class, plant, spoil

@@ -12,9 +12,10 @@ import ray
 from PIL import Image
 from ray.cluster_utils import Cluster
 
-from mqa_deploy import Detector, distributed
+from mqa_deploy import Detector
 from mqa_deploy.demo import ONNX
-from mqa_deploy.predict.folder import Saving, job_id
+from mqa_deploy.jobs import ray_predict as distributed
+from mqa_deploy.jobs.predict.folder import Saving, job_id
 
 
 @pytest.fixture

@@ -16,14 +16,14 @@ from ultralytics.nn.modules import block
 
 from mqa_deploy import Detections, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine
-from mqa_deploy.engine.fp16 import simulate_fp16
+from mqa_deploy.build.precision.fp16 import simulate_fp16
+from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
-from mqa_deploy.measure.accuracy import validate
-from mqa_deploy.measure.agreement import Tolerance, agree
-from mqa_deploy.measure.dataset import load_dataset
-from mqa_deploy.measure.verdict import compare_detections
+from mqa_deploy.measure.val import validate
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.trainer import no_downloads
+from mqa_deploy.runtime.tasks.agreement import Tolerance, agree
+from mqa_deploy.runtime.tasks.verdict import compare_detections
 from tests.support.compare import assert_sound_on_random_subsets
 from tests.support.defects import larger_boxes_at_one_level, lost_level, plant
 

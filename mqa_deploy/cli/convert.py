@@ -21,7 +21,7 @@ from mqa_deploy.cli.output import progress, say, table
 from mqa_deploy.core.errors import DeployError
 
 if TYPE_CHECKING:
-    from mqa_deploy.engine.report import Built
+    from mqa_deploy.build.report import Built
 
 
 def export(

@@ -16,10 +16,10 @@ from mqa_deploy.cli.output import complain, progress, remark, say
 from mqa_deploy.core.errors import DeployError
 
 if TYPE_CHECKING:
-    from mqa_deploy.distributed import Outcome
-    from mqa_deploy.predict.folder import Saving
-    from mqa_deploy.predict.inputs import Inputs
-    from mqa_deploy.predict.run import Run
+    from mqa_deploy.jobs.predict.folder import Saving
+    from mqa_deploy.jobs.predict.inputs import Inputs
+    from mqa_deploy.jobs.predict.run import Run
+    from mqa_deploy.jobs.ray_predict import Outcome
 
 LOCAL_RAY = "local"
 
@@ -46,7 +46,7 @@ def predict(
     ray: Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray and write Parquet to --save.")] = None,
 ) -> None:
     """Detect objects. Exits with 1 if any input could not be read; the others are still processed."""
-    from mqa_deploy.predict.folder import Saving, job_id
+    from mqa_deploy.jobs.predict.folder import Saving, job_id
 
     options: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic, "bits": bits}
     options |= {"classes": parse_list(classes) if classes else None, "device": word(device), "threads": threads}
@@ -72,7 +72,7 @@ def predict(
 
 
 def _parse_formats(text: str, can_choose: bool) -> list[str]:
-    from mqa_deploy.predict.folder import FORMATS
+    from mqa_deploy.jobs.predict.folder import FORMATS
 
     kinds = [word(name) or "" for name in parse_list(text)]
     if not kinds or not set(kinds) <= set(FORMATS) or (kinds != ["json"] and not can_choose):
@@ -82,7 +82,7 @@ def _parse_formats(text: str, can_choose: bool) -> list[str]:
 
 def _find_inputs(sources: list[str], folder: Path | None) -> "Inputs | None":
     """None for a live source."""
-    from mqa_deploy.predict.inputs import find_inputs, remote_input
+    from mqa_deploy.jobs.predict.inputs import find_inputs, remote_input
     from mqa_deploy.runtime.media.live import is_live
     from mqa_deploy.runtime.media.urls import redact
     from mqa_deploy.runtime.media.video import finite_video_at
@@ -105,7 +105,7 @@ def _find_inputs(sources: list[str], folder: Path | None) -> "Inputs | None":
 
 
 def _run_here(model: Path, inputs: "Inputs", saving: "Saving | None", options: dict[str, Any], as_json: bool) -> int:
-    from mqa_deploy.predict.run import Run
+    from mqa_deploy.jobs.predict.run import Run
     from mqa_deploy.runtime import Detector
     from mqa_deploy.runtime.media.video import VideoShortfall
 
@@ -146,7 +146,7 @@ def _run_live(model: Path, source: str, options: dict[str, Any], as_json: bool) 
 
 
 def _run_on_ray(model: Path, inputs: "Inputs", saving: "Saving", address: str, options: dict[str, Any]) -> int:
-    from mqa_deploy.distributed import Outcome, predict_on_ray
+    from mqa_deploy.jobs.ray_predict import Outcome, predict_on_ray
 
     if inputs.videos:
         raise DeployError(f"--ray takes pictures only, and {inputs.videos[0].path} is a video. Run videos without it.")
@@ -201,7 +201,7 @@ def _warn_of_cap(what: str, max_det: int) -> None:
 
 
 def _print(record: dict[str, Any], as_json: bool) -> None:
-    from mqa_deploy.predict.growing import to_json
+    from mqa_deploy.jobs.predict.growing import to_json
 
     if as_json:
         say(to_json(record))

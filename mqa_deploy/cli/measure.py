@@ -36,10 +36,10 @@ def val(
     threads: Threads = None,
 ) -> None:
     """COCO mAP, overall, by object size and by class."""
-    from mqa_deploy.loading import as_backend
-    from mqa_deploy.measure.accuracy import validate
-    from mqa_deploy.measure.dataset import load_dataset
+    from mqa_deploy.datasets import load_dataset
+    from mqa_deploy.measure.any_model import as_backend
     from mqa_deploy.measure.plots import check_plot_name, plot_precision_recall
+    from mqa_deploy.measure.val import validate
     from mqa_deploy.runtime import Detector
     from mqa_deploy.runtime.backends import Placing
 
@@ -170,7 +170,7 @@ def profile(
 
 def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None:
     """What a file holds, and which attention blocks were found and folded."""
-    from mqa_deploy.inspection import inspect
+    from mqa_deploy.measure.inspect import inspect
 
     _check_report(json_file, model)
     facts = inspect(model, code or ())
@@ -195,7 +195,7 @@ def _check_report(path: Path | None, *inputs: Path) -> None:
 
 
 def _frame(image: Path | None, size: str) -> Any:
-    from mqa_deploy.measure.probes import probe_images
+    from mqa_deploy.checking.probes import probe_images
     from mqa_deploy.runtime.media.images import check_size, load_image
 
     if image:

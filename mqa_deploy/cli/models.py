@@ -99,9 +99,9 @@ def ablate(
     precision: Annotated[str | None, Option(metavar="fp32|fp16|int8", help="Default: the target's own.")] = None,
 ) -> None:
     """Compare windows or positions on your data and hardware, changing one thing at a time."""
-    from mqa_deploy.ablate import Study, ablate
+    from mqa_deploy.datasets import load_dataset, size_distribution
     from mqa_deploy.export.loading.checkpoint import load_checkpoint
-    from mqa_deploy.measure.dataset import load_dataset, size_distribution
+    from mqa_deploy.jobs.ablate import Study, ablate
     from mqa_deploy.measure.plots import plot_trade_off
 
     options = _settings(settings, epochs) | ({} if freeze_epochs is None else {"frozen_epochs": freeze_epochs})

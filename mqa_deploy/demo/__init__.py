@@ -1,4 +1,4 @@
-"""The whole chain on a tiny detector of generated shapes: `python -m mqa_deploy.demo`."""
+"""A tiny detector of generated shapes, which `mqa-deploy demo`, `doctor --test` and the tests use."""
 
 from pathlib import Path
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mqa_deploy.core.files import write_files
 from mqa_deploy.runtime import Detections
-from mqa_deploy.runtime.drawing import write_picture
+from mqa_deploy.runtime.media.writing import write_picture
 
 NAMES = ("circle", "square", "triangle")
 SIZES = ((360, 640), (300, 400), (320, 320), (480, 360))

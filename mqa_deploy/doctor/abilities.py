@@ -70,7 +70,7 @@ def _build_tools() -> str:
 
 
 def _openvino() -> str:
-    from mqa_deploy.runtime.backends.openvino import has_bf16, int8_saturates, ov
+    from mqa_deploy.targets.cpu.run import has_bf16, int8_saturates, ov
 
     features = f"bf16: {'yes' if has_bf16(ov.Core()) else 'no'}, INT8 weights: {7 if int8_saturates() else 8} bits"
     return f"openvino {ov.__version__.partition('-')[0]}, {features}"
@@ -104,7 +104,7 @@ def _kernels() -> str:
 
 
 def _tensorrt() -> str:
-    from mqa_deploy.runtime.tensorrt_library import TITLES, find_library, import_problem
+    from mqa_deploy.targets.tensorrt.library import TITLES, find_library, import_problem
 
     titles = [library.title for name in TITLES if (library := find_library(name))]
     if not titles:

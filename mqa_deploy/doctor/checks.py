@@ -14,13 +14,13 @@ from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.doctor import toy_network
 from mqa_deploy.measure.bench import StageClock
-from mqa_deploy.measure.verdict import compare_detections
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import TensorRTEngine, kind_of
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
-from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
+from mqa_deploy.runtime.tasks.verdict import compare_detections
+from mqa_deploy.targets.tensorrt.run import open_tensorrt
 
 # Runs of one size are replayed as a CUDA graph, and a change of size must end that.
 SIZES = ((1080, 1920),) * 4 + ((720, 1280), (640, 480), (333, 517), (512, 512), (1080, 1920)) + ((360, 640),) * 7

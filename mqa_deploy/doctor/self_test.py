@@ -16,7 +16,7 @@ from mqa_deploy.demo.shapes import write_dataset
 from mqa_deploy.doctor import checks
 from mqa_deploy.doctor.checks import Subject
 from mqa_deploy.runtime.backends.cuda.driver import find_gpu
-from mqa_deploy.runtime.tensorrt_library import NATIVE, TITLES, find_library, import_problem
+from mqa_deploy.targets.tensorrt.library import NATIVE, TITLES, find_library, import_problem
 
 PASSED, FAILED, NOT_RUN = "pass", "FAIL", "not run"
 CALIBRATION_IMAGES = 96

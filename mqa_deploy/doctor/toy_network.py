@@ -15,7 +15,7 @@ from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
 from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
-from mqa_deploy.runtime.decode import anchor_grid
+from mqa_deploy.runtime.tasks.decode import anchor_grid
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MANIFEST = Manifest(("a", "b", "c"), (8, 16, 32), (640, 640), fixed_canvas=False, head="nms-free", max_batch=2)

@@ -18,7 +18,7 @@ from mqa_deploy.export.trace import trace
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Placing, Runner
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
-from mqa_deploy.runtime.decode import Candidates
+from mqa_deploy.runtime.tasks.decode import Candidates
 
 
 class TorchRunner(Runner):

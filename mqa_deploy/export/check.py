@@ -7,14 +7,14 @@ import numpy as np
 import onnx
 import torch
 
+from mqa_deploy.checking.probes import probe_images
+from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, first_divergence, layer_of, relative_error
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest, canvas_text
 from mqa_deploy.export.coverage import InputShape
 from mqa_deploy.export.network import Network
 from mqa_deploy.export.trace import WithTaps, trace
-from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.measure.tensors import FP32_TOLERANCE, GraphRun, first_divergence, layer_of, relative_error
-from mqa_deploy.runtime.decode import anchor_grid, decode
+from mqa_deploy.runtime.tasks.decode import anchor_grid, decode
 
 
 class Mismatch(NamedTuple):

@@ -10,6 +10,8 @@ import torch
 import ultralytics
 
 from mqa_deploy import __version__
+from mqa_deploy.checking.probes import probe_images
+from mqa_deploy.checking.tensors import FP32_TOLERANCE, first_divergence
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, check_output, sha256
 from mqa_deploy.core.manifest import INPUT, MAX_BATCH, MAX_SIDE, Canvas, Head, Manifest, canvas_text
@@ -26,8 +28,6 @@ from mqa_deploy.graph_opt.editor import PassReport
 from mqa_deploy.graph_opt.layouts.to_ultralytics import to_ultralytics
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.graph_opt.targets import NORMALISE, PORTABLE
-from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.measure.tensors import FP32_TOLERANCE, first_divergence
 from mqa_deploy.runtime.artefacts import check_suffix
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
 

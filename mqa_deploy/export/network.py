@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Head
 from mqa_deploy.export.loading.checkpoint import Checkpoint
-from mqa_deploy.runtime.decode import Candidates
+from mqa_deploy.runtime.tasks.decode import Candidates
 
 
 def _undecoded(predictions: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:

@@ -11,13 +11,13 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest
 from mqa_deploy.core.onnx_files import copy_of
 from mqa_deploy.export.frozen_values import FrozenValues, SourceLine
 from mqa_deploy.export.network import Network
-from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.runtime.decode import anchor_grid
+from mqa_deploy.runtime.tasks.decode import anchor_grid
 
 # 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
 OPSETS = (17, 18, 20)

@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, Tensors, first_divergence, relative_error
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, check_output
 from mqa_deploy.core.onnx_files import load_onnx, save_onnx
 from mqa_deploy.graph_opt.editor import Editor, Pass, PassReport
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.graph_opt.targets import PASSES, TARGETS, Target
-from mqa_deploy.measure.tensors import FP32_TOLERANCE, GraphRun, Tensors, first_divergence, relative_error
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
 
 

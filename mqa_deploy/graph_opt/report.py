@@ -5,13 +5,13 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.checking.tensors import layer_of
 from mqa_deploy.graph_opt.analysis.attention import Attention, match_attention
 from mqa_deploy.graph_opt.analysis.dims import magnitude, product
 from mqa_deploy.graph_opt.analysis.shape_rules import Unknown
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, op_of, operand
 from mqa_deploy.graph_opt.passes import einsum, shape_arithmetic
-from mqa_deploy.measure.tensors import layer_of
 
 
 def attention_blocks(model: onnx.ModelProto) -> list[dict[str, Any]]:

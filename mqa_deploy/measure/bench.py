@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from mqa_deploy.checking.timing import interleave
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.core.progress import Progress, silent
-from mqa_deploy.measure.timing import interleave
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
 from mqa_deploy.runtime.backends.base import Runner

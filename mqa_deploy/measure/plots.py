@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import write_files
-from mqa_deploy.measure.accuracy import Accuracy
-from mqa_deploy.runtime.drawing import font_file_for
+from mqa_deploy.runtime.tasks.coco_scores import Accuracy
+from mqa_deploy.runtime.tasks.drawing import font_file_for
 
 LEGEND_CLASSES = 12
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mqa_deploy.measure.tensors import layer_of
+from mqa_deploy.checking.tensors import layer_of
 from mqa_deploy.runtime.backends import Backend
 from mqa_deploy.runtime.backends.base import LayerTime
 from mqa_deploy.runtime.letterbox import letterboxed

@@ -11,9 +11,10 @@ from mqa_deploy.core.files import PathLike, check_output
 from mqa_deploy.export.exporter import describe
 from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.network import Network
-from mqa_deploy.runtime.drawing import check_picture_name, write_label, write_picture
 from mqa_deploy.runtime.letterbox import letterboxed, place
 from mqa_deploy.runtime.media.images import load_image
+from mqa_deploy.runtime.media.writing import check_picture_name, write_picture
+from mqa_deploy.runtime.tasks.drawing import write_label
 
 
 def heatmap(

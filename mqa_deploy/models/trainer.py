@@ -11,7 +11,7 @@ from ultralytics.utils import LOGGER, RANK
 from ultralytics.utils.torch_utils import EarlyStopping, strip_optimizer, unwrap_model
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.measure.dataset import Dataset, load_dataset
+from mqa_deploy.datasets import Dataset, load_dataset
 from mqa_deploy.models.architecture import Block, rows_of, set_row_window
 from mqa_deploy.models.guards import no_downloads, no_unpickling, reset_saved_settings
 from mqa_deploy.models.parser import register

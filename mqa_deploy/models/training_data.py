@@ -15,7 +15,7 @@ from ultralytics.utils.ops import xyxy2xywh
 from ultralytics.utils.patches import imread as ultralytics_imread
 
 from mqa_deploy.core.files import sha256
-from mqa_deploy.measure.dataset import readable_part
+from mqa_deploy.datasets import readable_part
 from mqa_deploy.runtime.media.images import load_image, picture_size
 
 # The rest of the free space is left for the checkpoints.

@@ -15,7 +15,6 @@ from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.runtime.backends import Backend, Placing, open_backend
 from mqa_deploy.runtime.batching import Batch, batches
-from mqa_deploy.runtime.decode import Selection, select
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is_ours, gpu_is_inherited, note_gpu_owner
 from mqa_deploy.runtime.letterbox import Placement, place, to_picture
@@ -25,6 +24,7 @@ from mqa_deploy.runtime.media.live import LiveSource
 from mqa_deploy.runtime.media.sources import find_files, is_video, names_many
 from mqa_deploy.runtime.media.video import VideoFile
 from mqa_deploy.runtime.overlap import overlapped
+from mqa_deploy.runtime.tasks.decode import Selection, select
 
 # Below this many pictures, compiling for throughput costs more than it saves.
 SHORT_LIST = 8

@@ -8,7 +8,7 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.decode import Candidates, Selection, select
+from mqa_deploy.runtime.tasks.decode import Candidates, Selection, select
 
 
 def manifest_from_metadata(metadata: Mapping[str, str], input_shape: Sequence[Any], origin: object) -> Manifest:

@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 from mqa_deploy import DeployError
+from mqa_deploy.build.source import as_onnx
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.export.loading.unused_weights import OVERRIDE, check_weights_are_used
-from mqa_deploy.loading import as_backend, as_onnx
+from mqa_deploy.measure.any_model import as_backend
 from mqa_deploy.runtime.backends import Placing
 from tests.support.checkpoints import demo_model, save, user_block, with_user_block
 

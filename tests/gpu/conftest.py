@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from mqa_deploy.runtime import tensorrt_library
 from mqa_deploy.runtime.backends.cuda.driver import find_gpu
+from mqa_deploy.targets.tensorrt import library as tensorrt_library
 from tests.support.gpu import Machine
 
 

@@ -15,12 +15,12 @@ import pytest
 import mqa_deploy
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine
+from mqa_deploy.build.precision import fp16
 from mqa_deploy.core.onnx_files import read_manifest, write_manifest
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.doctor import checks
 from mqa_deploy.doctor import machine as machine_facts
-from mqa_deploy.engine import fp16
 from mqa_deploy.measure.profile import profile
 from mqa_deploy.runtime.backends.cuda.driver import no_other_capture
 from tests.support.gpu import Machine, bindings

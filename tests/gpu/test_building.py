@@ -10,8 +10,8 @@ import pytest
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import build_engine
 from mqa_deploy.demo import ONNX
-from mqa_deploy.engine.polygraphy_setup import show_polygraphy_the_cuda_runtime
 from mqa_deploy.runtime.backends.cuda.driver import InputMemory
+from mqa_deploy.targets.tensorrt.polygraphy_setup import show_polygraphy_the_cuda_runtime
 
 
 def test_an_engine_is_run_compared_and_timed(plug_in, tmp_path):

@@ -5,12 +5,12 @@ import re
 import onnx
 import pytest
 
+from mqa_deploy.checking.probes import probe_images
+from mqa_deploy.checking.tensors import GraphRun, relative_error
 from mqa_deploy.core import extras
 from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.demo import ONNX
 from mqa_deploy.export import export
-from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.measure.tensors import GraphRun, relative_error
 
 
 def outcomes(report):

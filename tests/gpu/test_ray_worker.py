@@ -7,10 +7,11 @@ import pyarrow
 import pytest
 import ray
 
-from mqa_deploy import DeployError, distributed
+from mqa_deploy import DeployError
 from mqa_deploy.build import build_engine
 from mqa_deploy.core.errors import DeviceError
 from mqa_deploy.demo import ONNX
+from mqa_deploy.jobs import ray_predict as distributed
 
 
 def test_a_worker_whose_gpu_fails_is_replaced_but_not_forever(plug_in, pictures, tmp_path, monkeypatch):

@@ -27,8 +27,8 @@ from mqa_deploy.runtime.backends import Placing, open_backend
 from mqa_deploy.runtime.backends.cuda import frames, kernels, letterbox
 from mqa_deploy.runtime.backends.cuda.backend import FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
-from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
 from mqa_deploy.runtime.letterbox import place
+from mqa_deploy.targets.tensorrt.run import open_tensorrt
 from tests.support.compare import assert_identical
 from tests.support.gpu.driver import Refused, Status
 from tests.support.gpu.tensorrt_runtime import recall, remember

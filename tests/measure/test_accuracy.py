@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from mqa_deploy import Detections
-from mqa_deploy.measure.accuracy import score
-from mqa_deploy.measure.agreement import TOLERANCES, agree
-from mqa_deploy.measure.dataset import Truth
+from mqa_deploy.runtime.tasks.agreement import TOLERANCES, agree
+from mqa_deploy.runtime.tasks.coco_scores import score
+from mqa_deploy.runtime.tasks.truth import Truth
 
 BOX, ELSEWHERE = [0, 0, 100, 100], [200, 200, 220, 220]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mqa_deploy import DeployError, Detector
-from mqa_deploy.measure.accuracy import validate
-from mqa_deploy.measure.dataset import load_dataset, read_yolo_labels, size_distribution
+from mqa_deploy.datasets import load_dataset, read_yolo_labels, size_distribution
+from mqa_deploy.measure.val import validate
 
 NAMES = ("circle", "square", "triangle")
 

@@ -10,7 +10,7 @@ from ultralytics.cfg import get_cfg
 
 from mqa_deploy import DeployError
 from mqa_deploy.build import build_engine
-from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.datasets import load_dataset
 from mqa_deploy.models.training_data import LabelledPictures
 from mqa_deploy.verify import verify
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from mqa_deploy import DeployError
-from mqa_deploy.measure.dataset import load_dataset
-from mqa_deploy.measure.dataset.classes import match_classes
+from mqa_deploy.datasets import load_dataset
+from mqa_deploy.datasets.classes import match_classes
 
 NAMES = ("ant", "bee", "fly")
 SIZE = (40, 80)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from mqa_deploy import DeployError, Detections, Detector
-from mqa_deploy.measure.accuracy import score, validate
-from mqa_deploy.measure.dataset import Dataset, Truth, load_dataset, size_distribution
+from mqa_deploy.datasets import Dataset, load_dataset, size_distribution
+from mqa_deploy.measure.val import validate
+from mqa_deploy.runtime.tasks.coco_scores import score
+from mqa_deploy.runtime.tasks.truth import Truth
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,12 @@ import torch
 from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
-from mqa_deploy.ablate import Study, ablate
 from mqa_deploy.build import build_engine
+from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
-from mqa_deploy.measure.accuracy import validate
-from mqa_deploy.measure.dataset import load_dataset
+from mqa_deploy.jobs.ablate import Study, ablate
+from mqa_deploy.measure.val import validate
 from mqa_deploy.models import register
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.train import resume, train
@@ -131,7 +131,7 @@ def test_an_ablation_resumes_and_refuses_other_settings(checkpoint, data_yaml, t
     assert all(result.map > 0.3 and result.latency_ms > 0 for result in results) and any(r.is_pareto for r in results)
     assert results[0].parameters < results[1].parameters and results[0].gflops < results[1].gflops < results[2].gflops
     assert results[1].padding_waste == pytest.approx(1 - 12 * 16 / (15 * 20))
-    monkeypatch.setattr("mqa_deploy.ablate.train", None)
+    monkeypatch.setattr("mqa_deploy.jobs.ablate.train", None)
     assert [r.map for r in ablate(study, tmp_path)] == [
         row["map"] for row in json.loads((tmp_path / "results.json").read_text())
     ]
@@ -140,7 +140,7 @@ def test_an_ablation_resumes_and_refuses_other_settings(checkpoint, data_yaml, t
 
 
 def test_an_ablation_that_cannot_finish_fails_before_training(checkpoint, data_yaml, tmp_path, monkeypatch):
-    monkeypatch.setattr("mqa_deploy.ablate.train", None)
+    monkeypatch.setattr("mqa_deploy.jobs.ablate.train", None)
     with pytest.raises(DeployError, match="p9"):
         ablate(Study(checkpoint, "position", ["p3", "p9"], data=data_yaml), tmp_path / "study")
     assert not (tmp_path / "study").exists()

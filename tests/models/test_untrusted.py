@@ -12,7 +12,7 @@ from mqa_deploy import DeployError
 from mqa_deploy.demo.shapes import write_dataset
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
-from mqa_deploy.inspection import inspect
+from mqa_deploy.measure.inspect import inspect
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.guards import no_unpickling
 from mqa_deploy.models.heatmap import heatmap

@@ -12,7 +12,7 @@ import pytest
 from mqa_deploy import DeployError
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.predict.folder import Saving, open_folder
+from mqa_deploy.jobs.predict.folder import Saving, open_folder
 from tests.support.outputs import contents, put
 from tests.support.videos import write_video
 

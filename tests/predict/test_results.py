@@ -16,7 +16,7 @@ from PIL import Image
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
-from mqa_deploy.predict.h264 import H264Writer
+from mqa_deploy.jobs.predict.h264 import H264Writer
 from mqa_deploy.runtime.media.video import VideoFile
 from tests.support.outputs import contents, json_lines, put
 from tests.support.videos import frame_number, write_video
@@ -128,7 +128,7 @@ def test_a_frame_of_another_size_is_fitted_and_keeps_its_colour(tmp_path):
 def test_a_video_that_fills_the_disk_plays_to_its_last_whole_fragment(tmp_path, missing_bytes):
     script = """
 import pathlib, sys
-from mqa_deploy.predict.h264 import H264Writer
+from mqa_deploy.jobs.predict.h264 import H264Writer
 from tests.support.videos import frame_number
 with H264Writer(pathlib.Path(sys.argv[1]), 20) as writer:
     for index in range(170):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from mqa_deploy import DeployError, Detector, runtime
 from mqa_deploy.demo import ONNX
-from mqa_deploy.predict.growing import JsonLines
+from mqa_deploy.jobs.predict.growing import JsonLines
 from tests.support.outputs import contents, json_lines, put
 from tests.support.videos import frame_number, write_video
 

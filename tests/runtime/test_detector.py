@@ -18,7 +18,7 @@ from ultralytics import YOLO
 from mqa_deploy import DeployError, Detector, draw
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.runtime.backends import disk_cache
-from mqa_deploy.runtime.drawing import font_file_for
+from mqa_deploy.runtime.tasks.drawing import font_file_for
 from tests.support.compare import assert_identical, assert_like_ultralytics
 
 SIZES = [(360, 640), (400, 300), (200, 200), (360, 640)] * 4
@@ -136,7 +136,7 @@ def test_truncated_and_foreign_files_get_their_cause(model, checkpoint, tmp_path
 
 def test_a_bf16_engine_on_a_cpu_without_it_says_so(cpu_engine, tmp_path, monkeypatch):
     from mqa_deploy.runtime.artefacts import CpuEngine
-    from mqa_deploy.runtime.backends import openvino
+    from mqa_deploy.targets.cpu import run as openvino
 
     engine = CpuEngine.load(cpu_engine)
     engine._replace(manifest=replace(engine.manifest, build={"float_type": "bf16"})).save(tmp_path / "m.cpu")
@@ -154,7 +154,7 @@ def test_the_compile_cache_is_used_bounded_and_optional(cpu_engine, tmp_path, mo
     blobs = list((tmp_path / "cache").iterdir())
     assert blobs
     with monkeypatch.context() as patched:
-        patched.setattr("mqa_deploy.runtime.backends.openvino.read_engine", None)
+        patched.setattr("mqa_deploy.targets.cpu.run.read_engine", None)
         assert_identical(Detector(cpu_engine)(SCENES[0]), expected)
     for blob in blobs:
         blob.write_bytes(blob.read_bytes()[:50_000] + bytes(99_000) + blob.read_bytes()[149_000:])
@@ -169,7 +169,7 @@ def test_the_compile_cache_is_used_bounded_and_optional(cpu_engine, tmp_path, mo
 def test_results_in_other_tools_forms(detect, tmp_path):
     from faster_coco_eval import COCO
 
-    from mqa_deploy.measure.dataset import read_yolo_labels
+    from mqa_deploy.datasets import read_yolo_labels
 
     found = detect(SCENES[0])
     rows = json.loads(json.dumps(found.to_dict()))["detections"]

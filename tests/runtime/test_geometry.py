@@ -13,8 +13,8 @@ from ultralytics.utils.ops import scale_boxes, xyxy2xywh
 
 from mqa_deploy import DeployError
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.decode import Selection, anchor_grid, decode, decode_above, select
 from mqa_deploy.runtime.letterbox import letterboxed, place, to_picture
+from mqa_deploy.runtime.tasks.decode import Selection, anchor_grid, decode, decode_above, select
 
 sides = st.integers(1, 1500)
 manifests = st.builds(

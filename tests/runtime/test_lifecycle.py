@@ -12,8 +12,8 @@ from PIL import Image
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
-from mqa_deploy.runtime.backends.openvino import OpenVinoRunner
 from mqa_deploy.runtime.media.images import load_image
+from mqa_deploy.targets.cpu.run import OpenVinoRunner
 from tests.support import lifecycle
 from tests.support.compare import assert_identical
 from tests.support.image_files import encoded

@@ -10,8 +10,8 @@ import numpy as np
 
 from mqa_deploy import Detector
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.measure.agreement import TOLERANCES, agree
 from mqa_deploy.runtime.letterbox import letterboxed
+from mqa_deploy.runtime.tasks.agreement import TOLERANCES, agree
 
 SIZES = [(1080, 1920), (720, 1280), (288, 512), (333, 592), (90, 160), (480, 640), (512, 512), (256, 256)]
 

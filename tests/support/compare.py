@@ -1,7 +1,7 @@
 import numpy as np
 
 from mqa_deploy import Detector
-from mqa_deploy.measure.verdict import compare_detections
+from mqa_deploy.runtime.tasks.verdict import compare_detections
 
 
 def assert_like_ultralytics(found, result, pixels=0.05, score=1e-4, ties=False):

@@ -4,7 +4,7 @@ import numpy as np
 
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.runtime.backends.base import Runner
-from mqa_deploy.runtime.decode import anchor_grid
+from mqa_deploy.runtime.tasks.decode import anchor_grid
 
 GONE = -30
 

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.checking.probes import probe_images
+from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest
 from mqa_deploy.core.onnx_files import metadata_of, write_manifest
@@ -15,9 +17,7 @@ from mqa_deploy.graph_opt.nodes import op_of, operand
 from mqa_deploy.graph_opt.pipeline import rewrite
 from mqa_deploy.graph_opt.realise import TO_NCHW
 from mqa_deploy.graph_opt.targets import NORMALISE
-from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.measure.tensors import GraphRun
-from mqa_deploy.runtime.decode import anchor_grid, decode
+from mqa_deploy.runtime.tasks.decode import anchor_grid, decode
 from mqa_deploy.runtime.ultralytics_layout import (
     candidates_from_output,
     manifest_from_metadata,

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mqa_deploy.checking.probes import probe_images
+from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
 from mqa_deploy.graph_opt.editor import Editor
@@ -14,10 +16,8 @@ from mqa_deploy.graph_opt.passes import fold_views
 from mqa_deploy.graph_opt.pipeline import rewrite
 from mqa_deploy.graph_opt.realise import TO_NHWC
 from mqa_deploy.graph_opt.targets import NORMALISE
-from mqa_deploy.measure.probes import probe_images
-from mqa_deploy.measure.tensors import GraphRun
-from mqa_deploy.runtime.decode import MIN_TOP_K, anchor_grid, decode
 from mqa_deploy.runtime.letterbox import common_canvases
+from mqa_deploy.runtime.tasks.decode import MIN_TOP_K, anchor_grid, decode
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, same_best, to_network_input
 
 FLOAT = ir.DataType.FLOAT

@@ -20,11 +20,11 @@ def open_backend(path: PathLike, placing: Placing) -> Backend:
 
         return OnnxRuntimeBackend(existing_file(path, "an ONNX file").read_bytes(), placing, str(path))
     if kind == "cpu":
-        from mqa_deploy.runtime.backends.openvino import OpenVinoBackend
+        from mqa_deploy.targets.cpu.run import OpenVinoBackend
 
         return OpenVinoBackend(CpuEngine.load(path), placing)
     if kind == "tensorrt":
-        from mqa_deploy.runtime.backends.tensorrt import open_tensorrt
+        from mqa_deploy.targets.tensorrt.run import open_tensorrt
 
         return open_tensorrt(TensorRTEngine.load(path), placing, Path(path).name)
     raise DeployError(f"{path} is a training checkpoint; expected an .onnx or an engine. Run: mqa-deploy export {path}")

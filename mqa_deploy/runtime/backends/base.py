@@ -13,9 +13,9 @@ import numpy as np
 from mqa_deploy.core.cores import default_threads, usable_cores
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
-from mqa_deploy.runtime.decode import Candidates, anchor_grid, decode_above
 from mqa_deploy.runtime.letterbox import Placement, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
+from mqa_deploy.runtime.tasks.decode import Candidates, anchor_grid, decode_above
 
 Outputs = tuple[np.ndarray, np.ndarray]
 T = TypeVar("T")

@@ -18,8 +18,8 @@ from mqa_deploy.core.extras import install_command, require
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, METADATA_KEY, Canvas, Manifest
 from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
-from mqa_deploy.runtime.decode import Candidates
 from mqa_deploy.runtime.forks import Reopened, between_forks
+from mqa_deploy.runtime.tasks.decode import Candidates
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, manifest_from_metadata, to_network_input
 
 check_onnxruntime_can_start()

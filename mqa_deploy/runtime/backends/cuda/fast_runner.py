@@ -14,9 +14,9 @@ from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Graph, Pi
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.letterbox import GpuLetterbox
 from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
-from mqa_deploy.runtime.decode import Candidates, decode
 from mqa_deploy.runtime.letterbox import Placement, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
+from mqa_deploy.runtime.tasks.decode import Candidates, decode
 
 # The first run at a shape may allocate, which a graph cannot hold. The later counts are second chances, since the
 # app can break a capture by waiting for the whole GPU.

@@ -10,9 +10,9 @@ from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.runtime.backends.base import Outputs, Runner
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, InputMemory, PinnedMemory, Stream
 from mqa_deploy.runtime.backends.cuda.frames import download
-from mqa_deploy.runtime.decode import anchor_grid
 from mqa_deploy.runtime.letterbox import Placement
 from mqa_deploy.runtime.media.images import DeviceFrame
+from mqa_deploy.runtime.tasks.decode import anchor_grid
 
 Shape = tuple[int, int, int, int]
 FLOAT_BYTES = 4

@@ -1,0 +1,1 @@
+"""Writing a lower precision into a graph: FP16, or INT8 from calibration images."""

@@ -1,0 +1,138 @@
+"""Deciding, on pictures that calibration has not seen, whether a quantised model is still the same detector."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mqa_deploy.checking.on_dataset import VAL_OPTIONS, detect_all, truths_for
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.datasets import Dataset
+from mqa_deploy.runtime import Detections, Detector
+from mqa_deploy.runtime.tasks.agreement import MAX_DRIFT, Tolerance, agree, pairwise_iou
+from mqa_deploy.runtime.tasks.coco_scores import score
+from mqa_deploy.runtime.tasks.symptoms import NOISE, find_symptoms
+from mqa_deploy.runtime.tasks.truth import Truth
+
+WORKING_CONF = 0.25
+MIN_RECALL = 0.93
+JACKKNIFE_FOLDS = 8
+MIN_DETECTIONS = 20
+MIN_CONF = 0.05
+DRAWN_PICTURES = 1024
+# The median deviation of a labelled edge from the detector's, as a share of the box: measured on COCO train2017.
+LABEL_JITTER = 0.032
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """mAP figures are in points, out of 100."""
+
+    pictures: int
+    estimated_drop: float
+    """From agreement with FP32, with no labels."""
+    labelled_drop: float | None
+    labelled_error: float
+    """The standard error of `labelled_drop`."""
+    drift: float
+    """The mean absolute change of the scores above the working threshold."""
+    recall: float
+    """The share of FP32's detections at the working threshold that are still found."""
+    symptoms: list[str]
+    """Faults of one class, size or direction, which the means above would hide."""
+
+    def failures(self, max_drop: float) -> list[str]:
+        """A larger `max_drop` widens the limits on drift and recall in proportion."""
+        slack = max(max_drop, 1)
+        checks = {
+            f"an estimated {self.estimated_drop:.2f} mAP is lost": self.estimated_drop > max_drop,
+            f"scores drift by {self.drift:.3f}": self.drift > MAX_DRIFT * slack,
+            f"only {self.recall:.0%} of FP32's detections are found": 1 - self.recall > (1 - MIN_RECALL) * slack,
+        }
+        if self.labelled_drop is not None:
+            is_real = self.labelled_drop - 2 * self.labelled_error > max_drop
+            checks[f"{self.labelled_drop:.2f} mAP is lost on the labels"] = is_real
+        return [text for text, failed in checks.items() if failed] + self.symptoms
+
+
+class TooFewObjects(DeployError):
+    pass
+
+
+class Gate:
+    """FP32's answers on the held-out pictures, and the labels drawn from them."""
+
+    def __init__(self, reference: Detector, held_out: Dataset) -> None:
+        self._held_out = held_out
+        self._expected = detect_all(reference, held_out, **VAL_OPTIONS)
+        confident = sum(int((one.confidence > WORKING_CONF).sum()) for one in self._expected)
+        if confident < MIN_DETECTIONS:
+            raise TooFewObjects(
+                f"The FP32 model finds {confident} objects in the {len(held_out.images)} held-out pictures; at least "
+                f"{MIN_DETECTIONS} are needed to judge INT8 by. Give --data more pictures like those it will see: "
+                "blank or unrelated ones would also calibrate it wrongly."
+            )
+        self._truths = truths_for(held_out, self._expected) if held_out.is_labelled else None
+        before_nms = detect_all(reference, held_out, conf=MIN_CONF, iou=1.0, max_det=1000, multi_label=True)
+        self._drawn = _draw_labels(self._expected, before_nms)
+        self._drawn_map = self._score_on_drawn(self._expected)
+
+    def judge(self, candidate: Detector, max_drop: float = 1.0) -> Verdict:
+        found = detect_all(candidate, self._held_out, **VAL_OPTIONS)
+        agreement = agree(self._expected, found, Tolerance(iou=0.5), WORKING_CONF)
+        # A partner must come near the threshold, so that halved confidences count as lost detections too.
+        recall = float((agreement.score_changes.sum(axis=1) > 0.8 * WORKING_CONF).sum() / agreement.expected)
+        drop, error = _labelled_drop(self._expected, found, self._truths) if self._truths else (None, 0.0)
+        estimate = self._drawn_map - self._score_on_drawn(found)
+        noise = NOISE["int8"].times(max(max_drop, 1))
+        symptoms = find_symptoms(_likely(self._expected), _likely(found), noise, WORKING_CONF)
+        return Verdict(len(found), estimate, drop, error, agreement.drift(WORKING_CONF)[0], recall, symptoms)
+
+    def _score_on_drawn(self, found: list[Detections]) -> float:
+        return 100 * score([_pooled(one) for one in found] * (len(self._drawn) // len(found)), self._drawn).map
+
+
+def _draw_labels(expected: list[Detections], before_nms: list[Detections]) -> list[Truth]:
+    """Labels as they might be, if FP32 is the best guess at them, drawn many times over.
+
+    Scoring against FP32's own boxes would count every small change as an error. Instead, each detection is real with
+    the probability of its score. Its box is the mean of those that NMS merged into it, since keeping another of them
+    is no mistake, and its edges are jittered as a labeller's are.
+    """
+    rng, guesses = np.random.default_rng(0), []
+    for kept, every in zip(map(_pooled, expected), map(_pooled, before_nms), strict=True):
+        voters, weights = np.concatenate([kept.xyxy, every.xyxy]), np.append(kept.confidence * 1e-3, every.confidence)
+        votes = (pairwise_iou(kept.xyxy, voters) > 0.7) * weights + np.eye(len(kept), len(voters)) * 1e-9
+        guesses.append((votes @ voters / votes.sum(axis=1, keepdims=True), kept.confidence))
+    truths = []
+    for boxes, confidence in guesses * -(-DRAWN_PICTURES // len(guesses)):
+        real = boxes[rng.random(len(boxes)) < confidence]
+        spread = LABEL_JITTER * rng.lognormal(0, 1, (len(real), 1)).clip(max=6) * np.tile(real[:, 2:] - real[:, :2], 2)
+        truths.append(Truth.of(real + rng.normal(0, spread.clip(min=0)), np.zeros(len(real))))
+    return truths
+
+
+def _labelled_drop(
+    expected: list[Detections], found: list[Detections], truths: list[Truth]
+) -> tuple[float | None, float]:
+    """The drop and its jackknife standard error; None if there are too few labelled pictures to tell."""
+    if sum(not truth.is_crowd.all() for truth in truths) < JACKKNIFE_FOLDS:
+        return None, 0.0
+
+    def drop(without: int | None) -> float:
+        kept = [index for index in range(len(truths)) if index % JACKKNIFE_FOLDS != without]
+        before, after = (score([side[i] for i in kept], [truths[i] for i in kept]).map for side in (expected, found))
+        return 100 * (before - after)
+
+    folds = [drop(fold) for fold in range(JACKKNIFE_FOLDS)]
+    return drop(None), float(np.std(folds) * (JACKKNIFE_FOLDS - 1) ** 0.5)
+
+
+def _likely(found: list[Detections]) -> list[Detections]:
+    return [one.take(one.confidence > WORKING_CONF / 3) for one in found]
+
+
+def _pooled(found: Detections) -> Detections:
+    """All classes as one, kept apart in space. A mean over classes would be ruled by those with one or two objects."""
+    kept = found.take(found.confidence > MIN_CONF)
+    xyxy = kept.xyxy + kept.class_id[:, None] * [2.0 * kept.image_size[1], 0, 2.0 * kept.image_size[1], 0]
+    return replace(kept, xyxy=xyxy, class_id=0 * kept.class_id, names=("any",))

@@ -1,0 +1,111 @@
+"""A calibrated graph, from which Q/DQ graphs are made."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from mqa_deploy.build.precision.int8.equalise import equalise, set_weights, weights_of
+from mqa_deploy.build.precision.int8.headroom import with_headroom
+from mqa_deploy.build.precision.int8.qdq import Grid, place_pairs
+from mqa_deploy.build.precision.int8.rounding import round_weights
+from mqa_deploy.build.precision.int8.statistics import gather
+from mqa_deploy.build.precision.int8.structure import Site, find_sites
+from mqa_deploy.graph_opt.editor import Editor
+from mqa_deploy.graph_opt.nodes import operand
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """TensorRT takes only signed activations with a zero point of 0. CPUs take unsigned ones with any."""
+
+    symmetric: bool
+    seven_bit_weights: bool = False
+    """For x86 CPUs without VNNI, whose 8-bit products saturate."""
+
+    @property
+    def largest_weight(self) -> int:
+        return 64 if self.seven_bit_weights else 127
+
+
+class Quantiser:
+    def __init__(
+        self, model: onnx.ModelProto, scheme: Scheme, pictures: Iterable[np.ndarray], made_up: Iterable[np.ndarray] = ()
+    ) -> None:
+        """`made_up` pictures widen what the user's own `pictures` show."""
+        self._scheme = scheme
+        editor = Editor(ir.from_proto(model))
+        # For TensorRT two kinds stay in float: the first convolution, as signed 8 bits cannot hold pixels exactly,
+        # and depthwise ones, whose INT8 kernels pad every channel to four.
+        sites = find_sites(editor, grouped_convs=not scheme.symmetric)
+        self.sites = [site for site in sites if not (site.is_picture and scheme.symmetric)]
+        statistics = gather(ir.to_proto(editor.model), editor, self.sites, pictures, made_up)
+        statistics = replace(statistics, ranges=with_headroom(statistics, editor.graph))
+        gains = equalise(editor, self.sites, statistics)
+        self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
+        self._ranges: dict[Site, tuple[float, float]] = {}
+        for site in self.sites:
+            seen = [(statistics.ranges[name], gains.get(name, 1)) for name in site.tensors]
+            low, high = (
+                min((one.low * gain).min() for one, gain in seen),
+                max((one.high * gain).max() for one, gain in seen),
+            )
+            self._ranges[site] = (0, 255) if site.is_picture else (low, max(high, 1e-6))
+        self._rounded = {}
+        for node in editor.graph:
+            if moments := statistics.patches.get(node.name or ""):
+                channels = len(statistics.ranges[moments.tensor].low)
+                gain = gains.get(operand(node).name or "", np.ones(channels))
+                self._rounded[node.name] = round_weights(*weights_of(node), moments, gain, scheme.largest_weight)
+        self.float_model = ir.to_proto(editor.finish())
+        """The input's function, with equalised channels."""
+
+    def quantise(self, sites: list[Site]) -> onnx.ModelProto:
+        """Q/DQ pairs on the given sites' tensors, and INT8 weights for their convolutions. Biases stay in float."""
+        editor = Editor(ir.from_proto(self.float_model))
+        convs = {name: self._grid(site).shift for site in sites for name in site.convs}
+        for node in list(editor.graph):
+            if node.name in convs:
+                weight, bias = self._rounded[node.name]
+                set_weights(editor, node, weight, bias + convs[node.name] * weight.sum(axis=(1, 2, 3)))
+                node.replace_input_with(1, _as_int8(editor, weight, self._scheme.largest_weight))
+        for site in sites:
+            place_pairs(editor, site, self._grid(site), self._scheme.symmetric)
+        for name, value in ir.convenience.create_value_mapping(editor.graph).items():
+            if name in self._amplified:  # its numbers are no longer those of the FP32 graph's tensor
+                value.name = f"{name}:equalised"
+        editor.graph.sort()
+        return ir.to_proto(editor.finish(deduplicate=False))
+
+    def with_noise_at(self, site: Site) -> onnx.ModelProto:
+        """The float graph with one site's tensors rounded: a quick stand-in for quantising that site alone."""
+        editor = Editor(ir.from_proto(self.float_model))
+        scale, zero, shift = self._grid(site)
+        same_grid = Grid(scale, np.array(-round(shift / float(scale)), np.int8)) if shift else Grid(scale, zero)
+        place_pairs(editor, site, same_grid, for_tensorrt=False)
+        editor.graph.sort()
+        return ir.to_proto(editor.model)
+
+    def _grid(self, site: Site) -> Grid:
+        """Activations are almost all positive, so a signed grid would waste half its levels. Where no reader pads
+        the tensor, it is centred first."""
+        low, high = self._ranges[site]
+        if not self._scheme.symmetric:
+            low = min(low, 0)
+            scale = np.array((high - low) / 255, np.float32)
+            return Grid(scale, np.array(round(-low / float(scale)), np.uint8))
+        shift = 0.0 if site.is_zero_padded else (low + high) / 2
+        scale = np.array(max(shift - low, high - shift) / 127, np.float32)
+        # A whole number of steps, so that 0, where most activations lie, stays on the grid.
+        return Grid(scale, np.array(0, np.int8), round(shift / float(scale)) * float(scale))
+
+
+def _as_int8(editor: Editor, weight: np.ndarray, largest: int) -> ir.Value:
+    """Integers and a DequantizeLinear, with one scale for each output channel."""
+    scale = (np.abs(weight).max(axis=(1, 2, 3)) / largest).astype(np.float32)
+    scale[scale < np.finfo(np.float32).tiny] = 1  # a channel of zeros: TensorRT wants every scale positive
+    integers = editor.const(np.rint(weight / scale[:, None, None, None]), np.int8)
+    zero_points = editor.const(np.zeros(len(scale)), np.int8)
+    return editor.op("DequantizeLinear", integers, editor.const(scale), zero_points, axis=0)

@@ -1,0 +1,86 @@
+"""A data set's class names, and how they correspond to a model's."""
+
+import unicodedata
+from functools import lru_cache
+from pathlib import Path
+
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.datasets.text import read_lines
+
+# As Label Studio and LabelImg, Darknet and CVAT, and Roboflow write them: one name on each line.
+CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
+
+
+def plain_name(name: str) -> str:
+    """Without the differences of case, spacing and Unicode form that editors and operating systems introduce."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def index_of(name: str, names: tuple[str, ...]) -> int | None:
+    """The one class of that name, if there is one. The exact spelling comes first, for classes such as "A" and "a"."""
+    for spelling in (str, plain_name):
+        matches = [index for index, other in enumerate(names) if spelling(other) == spelling(name)]
+        if len(matches) == 1:
+            return matches[0]
+    return None
+
+
+@lru_cache(maxsize=16)
+def match_classes(data_names: tuple[str, ...], model_names: tuple[str, ...]) -> tuple[int, ...]:
+    """The model's index for each of the data set's classes: by name, or else by position if no name objects."""
+    by_name = [index_of(name, model_names) for name in data_names]
+    if None not in by_name:
+        return tuple(index for index in by_name if index is not None)
+    ours, theirs = list(map(plain_name, model_names)), list(map(plain_name, data_names))
+    moved = [name for index, name in enumerate(theirs) if name in ours and ours[index : index + 1] != [name]]
+    is_unnamed = all(name.isdecimal() for name in ours)
+    if len(ours) == len(theirs) and (not moved or is_unnamed):
+        return tuple(range(len(ours)))
+    unmatched = [name for name, index in zip(data_names, by_name, strict=True) if index is None]
+    raise DeployError(
+        f"The data set has {len(theirs)} classes and the model {len(ours)}, and no single class of the model is called "
+        f"{' or '.join(map(repr, unmatched[:5]))}. Use the model's names, or a folder of pictures without labels."
+    )
+
+
+def folders_above(label_folder: Path) -> list[Path]:
+    """Where a file that describes these labels may lie, nearest first: up to the folder that holds `labels`."""
+    chain = [label_folder, *label_folder.parents]
+    depth = next((index for index, folder in enumerate(chain) if folder.name.lower() == "labels"), 0)
+    return chain[: depth + 2]
+
+
+def find_class_list(label_folder: Path) -> Path | None:
+    files = (folder / name for folder in folders_above(label_folder) for name in CLASS_LISTS)
+    return next((file for file in files if file.is_file()), None)
+
+
+def read_class_list(path: Path) -> tuple[str, ...]:
+    return tuple(line.strip() for line in read_lines(path) if line.strip())
+
+
+def agreed_names(lists: dict[Path, tuple[str, ...]]) -> tuple[str, ...] | None:
+    """The longest list, given that every other is its beginning; LabelImg's lists grow as classes are met."""
+    if not lists:
+        return None
+    longest = max(lists, key=lambda path: len(lists[path]))
+    for path, names in lists.items():
+        if list(map(plain_name, names)) != list(map(plain_name, lists[longest][: len(names)])):
+            raise _disagreement(longest, path)
+    return lists[longest] or None
+
+
+def check_same_numbering(data_yaml: Path, names: tuple[str, ...], lists: dict[Path, tuple[str, ...]]) -> None:
+    """A YAML may rename its classes, but the same names in another order mean that one of the two is wrong."""
+    stated = list(map(plain_name, names))
+    for path, listed in lists.items():
+        for index, name in enumerate(map(plain_name, listed)):
+            if name in stated and stated[index : index + 1] != [name]:
+                raise _disagreement(data_yaml, path)
+
+
+def _disagreement(first: Path, second: Path) -> DeployError:
+    return DeployError(
+        f"{first} and {second} number the classes differently; expected one numbering for all the labels. "
+        "Correct or remove the list that is wrong, or use each part of the data on its own."
+    )

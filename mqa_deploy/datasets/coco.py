@@ -1,0 +1,168 @@
+"""A COCO annotation file, checked against the pictures that it describes."""
+
+import json
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.files import existing_file
+from mqa_deploy.datasets.classes import index_of
+from mqa_deploy.runtime.media.images import picture_size
+from mqa_deploy.runtime.media.sources import find_files
+from mqa_deploy.runtime.tasks.truth import Truth
+
+
+class Entry(NamedTuple):
+    """One picture, as the file describes it."""
+
+    name: Path
+    size: tuple[float, float] | None
+    """(height, width), where the file states them."""
+    truth: Truth
+
+
+def images_near(annotations: Path) -> list[Path]:
+    """Roboflow keeps the JSON among the pictures; COCO keeps it in annotations/, beside their folders."""
+    folder = existing_file(annotations, "a COCO JSON").absolute().parent
+    return find_files(folder.parent if folder.name.lower() == "annotations" else folder)
+
+
+def read_coco(path: Path, images: list[Path], names: tuple[str, ...]) -> dict[Path, Truth]:
+    """The objects of each listed picture, in its pixels and in the class numbers of a model with these `names`."""
+    try:
+        entries = _entries(json.loads(existing_file(path, "a COCO JSON").read_bytes()), names, path)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DeployError(f"{path} is not a COCO annotation file ({type(error).__name__}: {brief(error)}).") from error
+    if not entries:
+        raise DeployError(f"{path} lists no pictures.")
+    pictures = _pair_with_pictures(entries, images, path)
+    sizes = {picture: _size_of(picture) for picture in pictures}
+    truths = {picture: _fitted(entry, sizes[picture], picture, path) for picture, entry in pictures.items()}
+    _check_box_form(truths, sizes, path)
+    return truths
+
+
+def _entries(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> list[Entry]:
+    """Ids are compared as text, since tools write 7 in one list and "7" in another."""
+    _refuse_repeated_ids([str(one["id"]) for one in coco["images"]], "pictures", path)
+    class_of = _classes_of_categories(coco, names, path)
+    rows: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+    for note in coco["annotations"]:
+        x, y, width, height = map(float, note["bbox"])
+        crowd, area = int(note.get("iscrowd") or 0), float(note.get("area") or width * height)
+        class_id = class_of[str(note["category_id"])]
+        rows[str(note["image_id"])].append((x, y, x + width, y + height, class_id, crowd, area))
+    entries = [_entry(one, rows.pop(str(one["id"]), [])) for one in coco["images"]]
+    if rows:
+        warnings.warn(
+            f"{path} has annotations for {len(rows)} picture ids that it does not list, such as {next(iter(rows))}. "
+            "They are left out.",
+            stacklevel=2,
+        )
+    return entries
+
+
+def _entry(image: dict[str, Any], rows: list[tuple[float, ...]]) -> Entry:
+    table = np.reshape(rows, (-1, 7))
+    if not np.isfinite(table).all() or (table[:, 2:4] < table[:, :2]).any():
+        raise ValueError(f"a bbox of {image['file_name']} is not [x, y, width, height] with a positive size")
+    truth = Truth(table[:, :4], table[:, 4].astype(np.int64), table[:, 5] != 0, table[:, 6])
+    height, width = float(image.get("height") or 0), float(image.get("width") or 0)
+    size = (height, width) if height > 0 and width > 0 else None
+    return Entry(Path(image["file_name"].replace("\\", "/")), size, truth)
+
+
+def _refuse_repeated_ids(ids: list[str], what: str, path: Path) -> None:
+    if repeated := [id_ for id_, count in Counter(ids).items() if count > 1]:
+        raise DeployError(
+            f"{path} gives the id {repeated[0]} to several {what}, so its annotations cannot be told apart. "
+            "Expected each id once. If files were merged, merge them again with new ids."
+        )
+
+
+def _classes_of_categories(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> dict[str, int]:
+    """By name; or, for a model whose classes have other names, in the order of the ids."""
+    pairs = {(str(one["id"]), str(one["name"])) for one in coco["categories"]}
+    _refuse_repeated_ids([id_ for id_, _ in pairs], "categories", path)
+    categories = dict(pairs)
+    by_name = {id_: index for id_, name in pairs if (index := index_of(name, names)) is not None}
+    used = {str(note["category_id"]) for note in coco["annotations"]}
+    unknown = sorted(categories[id_] for id_ in used if id_ not in by_name)
+    if not unknown:
+        return by_name
+    if len(categories) == len(names) and not by_name:
+        in_order = sorted(categories, key=lambda id_: (len(id_), id_))  # so that 9 comes before 10
+        return {id_: position for position, id_ in enumerate(in_order)}
+    raise DeployError(f"{path} has classes that the model lacks: {', '.join(unknown[:5])}. Use the model's names.")
+
+
+def _pair_with_pictures(entries: list[Entry], images: list[Path], path: Path) -> dict[Path, Entry]:
+    by_name = defaultdict(list)
+    for image in images:
+        by_name[image.name].append(image)
+    paired: dict[Path, Entry] = {}
+    for entry in entries:
+        matches = by_name[entry.name.name]
+        if len(matches) > 1:
+            matches = [one for one in matches if one.parts[-len(entry.name.parts) :] == entry.name.parts]
+        if len(matches) != 1:
+            raise DeployError(
+                f"{path} lists {entry.name}, and {len(matches)} pictures have that name. "
+                f"Name its folder with --data FOLDER --annotations {path.name}."
+            )
+        if matches[0] in paired:
+            raise DeployError(
+                f"{path} lists both {paired[matches[0]].name} and {entry.name}, and only {matches[0]} fits them. "
+                "Expected a picture of its own for each entry. List each once, or give --data the folder of them all."
+            )
+        paired[matches[0]] = entry
+    return paired
+
+
+def _size_of(picture: Path) -> tuple[int, int] | None:
+    try:
+        return picture_size(picture)
+    except DeployError:
+        return None  # the run that decodes it reports it
+
+
+def _fitted(entry: Entry, size: tuple[int, int] | None, picture: Path, path: Path) -> Truth:
+    """Boxes follow a picture that was resized in proportion. Any other change could be a crop, a pad or a turn."""
+    if entry.size is None or size is None or entry.size == size:
+        return entry.truth
+    down, across = np.divide(size, entry.size)
+    rounding = 1 / min(size[0], entry.size[0]) + 1 / min(size[1], entry.size[1])
+    if abs(down / across - 1) > rounding:
+        is_turned = entry.size == size[::-1]
+        advice = (
+            "Label it the way up that its EXIF tag shows it." if is_turned else "Use the pictures that were labelled."
+        )
+        raise DeployError(
+            f"{path} says that {entry.name} is {entry.size[1]:g}x{entry.size[0]:g} pixels, but {picture} is "
+            f"{size[1]}x{size[0]}; expected the same proportions. {advice}"
+        )
+    truth = entry.truth
+    return truth._replace(xyxy=truth.xyxy * [across, down, across, down], area=truth.area * across * down)
+
+
+def _check_box_form(truths: dict[Path, Truth], sizes: dict[Path, tuple[int, int] | None], path: Path) -> None:
+    """Converters often write fractions or corners. One odd box proves nothing, so all are judged together."""
+    known = [(truths[picture].xyxy, size[::-1] * 2) for picture, size in sizes.items() if size]
+    if not any(len(boxes) for boxes, _ in known):
+        return
+    pixels = np.concatenate([boxes for boxes, _ in known])
+    shares = np.concatenate([boxes / size for boxes, size in known])
+    may_be_corners = (pixels[:, 2:] - pixels[:, :2] >= pixels[:, :2]).all()
+    if pixels.max() <= 2:
+        finding = "hold fractions of the picture"
+    elif may_be_corners and (shares[:, 2:] > 1.05).any():
+        finding = "look like two corners, and reach beyond their pictures"
+    elif (shares[:, :2] > 1).any(axis=1).mean() > 0.1:
+        finding = "often lie outside their pictures, which may have been resized"
+    else:
+        return
+    raise DeployError(f"The boxes in {path} {finding}; expected [x, y, width, height] in pixels. Convert them.")

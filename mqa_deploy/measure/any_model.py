@@ -1,0 +1,31 @@
+"""Opening a checkpoint, an ONNX file or an engine as a backend. PyTorch is imported only for a checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.files import PathLike
+from mqa_deploy.core.manifest import Canvas, Head
+from mqa_deploy.runtime.artefacts import kind_of
+from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+
+
+def as_backend(
+    path: Path,
+    placing: Placing,
+    code: Sequence[PathLike] = (),
+    head: Head | None = None,
+    imgsz: int | Canvas | None = None,
+    allow_unused_weights: bool = False,
+) -> Backend:
+    """The arguments from `code` on concern a checkpoint; any other file has its head and size fixed."""
+    if kind_of(path) == "checkpoint":
+        from mqa_deploy.export.backend import TorchBackend
+        from mqa_deploy.export.loading.checkpoint import load_checkpoint
+
+        return TorchBackend(load_checkpoint(path, code), placing, head, imgsz, allow_unused_weights)
+    backend = open_backend(path, placing)
+    if head not in (None, backend.manifest.head):
+        backend.close()
+        raise DeployError(f"{path} has the {backend.manifest.head} head only. Export again with --head {head}.")
+    return backend

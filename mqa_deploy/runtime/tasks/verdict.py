@@ -1,0 +1,39 @@
+"""Whether two models give the same detections, as far as their precision and the number of detections allow."""
+
+import math
+from collections.abc import Sequence
+
+from mqa_deploy.runtime.detections import Detections
+from mqa_deploy.runtime.tasks.agreement import MAX_DRIFT, TOLERANCES, Agreement, agree
+from mqa_deploy.runtime.tasks.symptoms import NOISE, find_symptoms, most_by_chance
+
+# A sound model leaves about this part of a tolerance's allowance unmatched.
+USUAL_USE_OF_ALLOWANCE = 1 / 3
+# The mean of n changes of score strays by less than this, over the square root of n.
+DRIFT_BY_CHANCE = 0.2
+
+
+def compare_detections(
+    expected: Sequence[Detections], found: Sequence[Detections], precision: str, conf: float = 0.25
+) -> tuple[Agreement, list[str]]:
+    """The agreement, and every reason to fail. Both sides must include detections down to a third of `conf`.
+
+    `precision` is "fp32", "half" or "int8".
+    """
+    tolerance = TOLERANCES[precision]
+    agreement, failures = agree(expected, found, tolerance, conf), []
+    count = agreement.expected
+    if precision == "fp32":
+        allowed, allowed_drift = int(tolerance.unmatched * count), MAX_DRIFT
+    else:  # among a handful of detections, NMS may well decide a few differently
+        by_chance = most_by_chance(count, tolerance.unmatched * USUAL_USE_OF_ALLOWANCE)
+        allowed = max(math.ceil(tolerance.unmatched * count), by_chance)
+        allowed_drift = max(MAX_DRIFT, DRIFT_BY_CHANCE / math.sqrt(max(count, 1)))
+    missing, extra, drift = sum(map(len, agreement.missing)), sum(map(len, agreement.extra)), agreement.drift(conf)[0]
+    if missing > allowed:
+        failures.append(f"{missing} of {count} detections are missing or changed (limit: {allowed})")
+    if extra > allowed:
+        failures.append(f"{extra} detections are extra (limit: {allowed})")
+    if drift > allowed_drift:
+        failures.append(f"scores drift by {drift:.3f} (limit: {allowed_drift:.3f})")
+    return agreement, failures + find_symptoms(expected, found, NOISE[precision], conf)

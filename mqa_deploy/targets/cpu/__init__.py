@@ -1,0 +1,1 @@
+"""Engines for CPUs, built and run with OpenVINO."""

@@ -1,0 +1,1 @@
+"""Engines for NVIDIA GPUs, built and run with TensorRT or TensorRT-RTX."""
