@@ -15,7 +15,7 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/python -m mqa_deploy.demo
+	$(BIN)/mqa-deploy demo
 
 .venv/nvidia-bindings: tests/support/gpu/bindings.py | setup
 	$(BIN)/python -m tests.support.gpu.bindings

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from mqa_deploy import __version__
-from mqa_deploy.cli import convert, detect, doctor, measure, models
+from mqa_deploy.cli import convert, demo, detect, doctor, measure, models
 from mqa_deploy.cli.output import complain, say
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import explain_import_error
@@ -22,8 +22,9 @@ from mqa_deploy.core.extras import explain_import_error
 REPEATED_SIGNAL_SECONDS = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*convert.COMMANDS, *detect.COMMANDS, *measure.COMMANDS, *doctor.COMMANDS, *models.COMMANDS):
-    app.command()(command)
+for group in (demo, convert, detect, measure, doctor, models):
+    for command in group.COMMANDS:
+        app.command()(command)
 
 
 def _show_version(asked: bool) -> None:
