@@ -1,4 +1,4 @@
-"""mAP at each precision, built from the calibration pictures alone: `python -m benchmarks.accuracy --data DIR`."""
+"""mAP at each precision, built from the calibration images alone: `python -m benchmarks.accuracy --data DIR`."""
 
 import argparse
 from pathlib import Path
@@ -14,7 +14,7 @@ from mqa_deploy.core.manifest import Head
 from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.export import export
 from mqa_deploy.runtime.media.video import VideoFile
-from mqa_deploy.runtime.media.writing import write_picture
+from mqa_deploy.runtime.media.writing import write_image
 
 
 class Variant(NamedTuple):
@@ -75,7 +75,7 @@ def camera_frames(data: Path) -> Path:
     if not folder.exists():
         for number, frame in enumerate(VideoFile(data / "data/video/one-by-one-person-detection.mp4"), 1):
             if number % 11 == 0:
-                write_picture(folder / f"{number}.jpg", frame)
+                write_image(folder / f"{number}.jpg", frame)
     return folder
 
 

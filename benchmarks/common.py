@@ -127,7 +127,7 @@ def scaled_up(scale: str) -> Path:
         # With BatchNorm's initial statistics the signal dies out, and with a gain of 1 it amplifies rounding errors.
         for norm in (layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
             torch.nn.init.constant_(norm.weight, 0.25)
-        pictures = torch.from_numpy(probe_images((4, 320, 320, 3))).permute(0, 3, 1, 2) / 255
-        torch.optim.swa_utils.update_bn([pictures], model)
+        images = torch.from_numpy(probe_images((4, 320, 320, 3))).permute(0, 3, 1, 2) / 255
+        torch.optim.swa_utils.update_bn([images], model)
         torch.save({"model": model.half(), "train_args": {"imgsz": 640}}, path)
     return path

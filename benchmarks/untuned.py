@@ -42,12 +42,12 @@ def on_one_core(models: Models) -> list[float]:
 
 
 def over_a_folder(models: Models) -> list[float]:
-    """Each tool's own command, start-up included, saving labels and no pictures."""
+    """Each tool's own command, start-up included, saving labels and no images."""
     folder, out = WORK / "folder", (WORK / "out").resolve()
     folder.mkdir(exist_ok=True)
-    for index, picture in enumerate(islice(cycle(load_dataset(models.coco).images), FOLDER_SIZE)):
+    for index, image in enumerate(islice(cycle(load_dataset(models.coco).images), FOLDER_SIZE)):
         if not (link := folder / f"{index}.jpg").exists():
-            link.symlink_to(picture)
+            link.symlink_to(image)
     programs = Path(sys.executable).parent
     settings = [f"model={models.theirs('int8')}", f"source={folder}", f"project={out}", "save=False", "save_txt=True"]
     commands: list[list[Any]] = [
@@ -84,7 +84,7 @@ def main() -> None:
         "Portrait 720x1280 frame": lambda: race(nano, nano.frame((1280, 720))),
         "Crowded: conf 0.001, 300 boxes": lambda: race(nano, frame, conf=0.001),
         "One core": lambda: on_one_core(nano),
-        f"Command line, {FOLDER_SIZE:,} COCO pictures, each": lambda: over_a_folder(nano),
+        f"Command line, {FOLDER_SIZE:,} COCO images, each": lambda: over_a_folder(nano),
         "Batch of 8 (float)": lambda: race(nano, [frame] * 8, "cpu", batch=8),
         "320 px (float)": lambda: race(Models(data, imgsz=320), frame, "cpu"),
         "1280 px (float)": lambda: race(Models(data, imgsz=1280), frame, "cpu"),

@@ -60,7 +60,7 @@ def data_yaml(work):
 
 
 @pytest.fixture(scope="session")
-def pictures(data_yaml):
+def images(data_yaml):
     return sorted((data_yaml.parent / "images" / "val").iterdir())
 
 

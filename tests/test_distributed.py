@@ -30,10 +30,10 @@ def cluster():
 
 
 @pytest.fixture
-def many(pictures, tmp_path):
+def many(images, tmp_path):
     (tmp_path / "in").mkdir()
     for index in range(2400):
-        (tmp_path / "in" / f"{index:04}.jpg").symlink_to(pictures[index % len(pictures)])
+        (tmp_path / "in" / f"{index:04}.jpg").symlink_to(images[index % len(images)])
     return sorted((tmp_path / "in").iterdir())
 
 
@@ -74,19 +74,19 @@ def test_two_nodes_equal_one_process_though_a_worker_is_killed(cluster, cpu_engi
     finally:
         done.set()
         killer.join()
-    assert outcome.pictures == len(many) and len(seen) >= 3  # one on each node, and the replacement
+    assert outcome.images == len(many) and len(seen) >= 3  # one on each node, and the replacement
     assert_like_one_process(tmp_path / "out", cpu_engine, many)
 
 
-def test_the_command_with_no_address_and_a_corrupt_file(cli, cpu_engine, pictures, tmp_path):
+def test_the_command_with_no_address_and_a_corrupt_file(cli, cpu_engine, images, tmp_path):
     (tmp_path / "broken.jpg").write_bytes(b"junk")
-    done = cli("predict", cpu_engine, pictures[0].parent, "broken.jpg", "--ray", "--save", "out", status=1)
+    done = cli("predict", cpu_engine, images[0].parent, "broken.jpg", "--ray", "--save", "out", status=1)
     assert "broken.jpg is damaged" in done.stderr
     table = pyarrow.parquet.read_table(tmp_path / "out")
-    assert len(table) == len(pictures) + 1 and len(table["error"].drop_null()) == 1
-    assert "--overwrite" in cli("predict", cpu_engine, pictures[0], "--save", "out", "--ray", status=1).stderr
+    assert len(table) == len(images) + 1 and len(table["error"].drop_null()) == 1
+    assert "--overwrite" in cli("predict", cpu_engine, images[0], "--save", "out", "--ray", status=1).stderr
     (tmp_path / "out" / "mine.parquet").touch()
-    again = cli("predict", cpu_engine, pictures[0], "--save", "out", "--ray", "--overwrite", status=1)
+    again = cli("predict", cpu_engine, images[0], "--save", "out", "--ray", "--overwrite", status=1)
     assert "not empty" in again.stderr
 
 
@@ -106,15 +106,15 @@ def test_a_stopped_run_keeps_its_blocks_and_resumes(cluster, many, tmp_path, mon
         distributed.predict_on_ray(ONNX, paths, out, cluster.address, {}, outcome)
     assert len(pyarrow.parquet.read_table(out)) == 30 and outcome.how_far == "30 of 80 files"
     saving = Saving(out, job_id(ONNX, paths, {}), resume=True)
-    assert distributed.predict_on_ray(ONNX, paths, saving, cluster.address, {}).pictures == 80
+    assert distributed.predict_on_ray(ONNX, paths, saving, cluster.address, {}).images == 80
     assert sum(saved[4:]) == 50
     assert_like_one_process(out, ONNX, paths)
 
 
-def test_every_page_gets_a_row_and_overwrite_leaves_no_old_one(cluster, pictures, tmp_path):
-    first, *others = (Image.open(path) for path in pictures[:3])
+def test_every_page_gets_a_row_and_overwrite_leaves_no_old_one(cluster, images, tmp_path):
+    first, *others = (Image.open(path) for path in images[:3])
     first.save(tmp_path / "stack.tif", save_all=True, append_images=others)
-    distributed.predict_on_ray(ONNX, pictures[:4], tmp_path / "out", cluster.address, {})
+    distributed.predict_on_ray(ONNX, images[:4], tmp_path / "out", cluster.address, {})
     saving = Saving(tmp_path / "out", "another-job", overwrite=True)
     outcome = distributed.predict_on_ray(ONNX, [tmp_path / "stack.tif"], saving, cluster.address, {"max_det": 1})
     assert pyarrow.parquet.read_table(tmp_path / "out")["page"].to_pylist() == [0, 1, 2] and outcome.capped == 3

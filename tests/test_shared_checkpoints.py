@@ -1,4 +1,4 @@
-"""The whole chain on the real checkpoints and COCO pictures in ../shared."""
+"""The whole chain on the real checkpoints and COCO images in ../shared."""
 
 import json
 import runpy

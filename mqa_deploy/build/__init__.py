@@ -102,7 +102,7 @@ def _request(
         raise DeployError(f"Got --max-drop {max_drop}; expected mAP points from 0 up, such as 1.0.")
     graph, manifest = as_onnx(source, code, progress)
     if precision == "int8" and data is None and manifest.precision != "int8":
-        raise DeployError("--int8 needs pictures to calibrate on. Add --data DATA.yaml or --data FOLDER.")
+        raise DeployError("--int8 needs images to calibrate on. Add --data DATA.yaml or --data FOLDER.")
     dataset = None if data is None else load_dataset(data, "train", names=manifest.names, bits=bits)
     validation = None if data is None else _val_split(data, bits)
     manifest = replace(manifest, build={**manifest.build, "onnx": source.name, "mqa-deploy": __version__})

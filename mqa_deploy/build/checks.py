@@ -35,7 +35,7 @@ def probe_feeds(manifest: Manifest) -> list[Tensors]:
 
 
 def range_feeds(manifest: Manifest) -> list[Tensors]:
-    """Other pictures than `probe_feeds`, so that the check does not see what the ranges were fitted to."""
+    """Other images than `probe_feeds`, so that the check does not see what the ranges were fitted to."""
     shape = manifest.input_shape(manifest.imgsz)
     return [{INPUT: images} for images in (probe_images(shape, 1), probe_images(shape, 2), *extreme_images(shape))]
 
@@ -103,6 +103,6 @@ def int8_record(quantised: Quantised) -> dict[str, Any]:
         **asdict(quantised.verdicts[HELD_OUT]),
         "other_images": {name: asdict(verdict) for name, verdict in quantised.verdicts.items() if name != HELD_OUT},
         "share": quantised.share,
-        "calibration_pictures": quantised.calibration_pictures,
+        "calibration_images": quantised.calibration_images,
         "float_convs": quantised.float_convs,
     }

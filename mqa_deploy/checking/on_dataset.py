@@ -22,5 +22,5 @@ def detect_all(detector: Detector, dataset: Dataset, progress: Progress = silent
     found = []
     for one in detector.stream(dataset.images, **options):
         found.append(one)
-        progress(f"Detecting in picture {len(found)} of {len(dataset.images)}")
+        progress(f"Detecting in image {len(found)} of {len(dataset.images)}")
     return found

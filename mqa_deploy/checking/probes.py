@@ -1,11 +1,11 @@
-"""Generated pictures that exercise a network when no data is at hand."""
+"""Generated images that exercise a network when no data is at hand."""
 
 import cv2
 import numpy as np
 
 
 def probe_images(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
-    """uint8 [batch, height, width, channels]: gradients, shapes and grain, different in every place and picture."""
+    """uint8 [batch, height, width, channels]: gradients, shapes and grain, different in every place and image."""
     rng = np.random.default_rng([seed, *shape])
     batch, height, width, channels = shape
     images = []

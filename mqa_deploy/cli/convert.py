@@ -95,7 +95,7 @@ def build_engine(
     fp16: Annotated[bool, Option("--fp16", help="TensorRT only. What would overflow stays in fp32.")] = False,
     fp32: Annotated[bool, Option("--fp32", help="TensorRT's default. For cpu, turns bf16 off.")] = False,
     int8: Annotated[bool, Option("--int8", help="Calibrate on --data, and fail if accuracy is lost.")] = False,
-    data: Annotated[Path | None, Option(help="A data YAML (its train split) or a folder of pictures.")] = None,
+    data: Annotated[Path | None, Option(help="A data YAML (its train split) or a folder of images.")] = None,
     max_drop: MaxDrop = 1.0,
     bits: Bits = None,
     sm: Annotated[int | None, Option(help="Build with no GPU, for this compute capability (TensorRT-RTX).")] = None,
@@ -133,7 +133,7 @@ def build_engine(
 
 def quantize(
     model: Annotated[Path, Argument(help="An .onnx or a checkpoint.")],
-    data: Annotated[Path, Option(help="A data YAML (its train split) or a folder of pictures.")],
+    data: Annotated[Path, Option(help="A data YAML (its train split) or a folder of images.")],
     output: Output = None,
     max_drop: MaxDrop = 1.0,
     bits: Bits = None,
@@ -188,7 +188,7 @@ def _report(built: "Built") -> None:
 def _report_int8(record: dict[str, Any]) -> None:
     say(
         f"{record['share']:.0%} of the convolution arithmetic is quantised, "
-        f"calibrated on {record['calibration_pictures']} pictures."
+        f"calibrated on {record['calibration_images']} images."
     )
     verdicts = {"held-out images": record, **record.get("other_images", {})}
 
@@ -198,7 +198,7 @@ def _report_int8(record: dict[str, Any]) -> None:
 
     rows = [
         (
-            f"{one['pictures']} {name}",
+            f"{one['images']} {name}",
             f"{one['estimated_drop']:.2f}",
             on_labels(one),
             f"{one['drift']:.3f}",

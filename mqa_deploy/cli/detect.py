@@ -26,15 +26,13 @@ LOCAL_RAY = "local"
 
 def predict(
     model: Annotated[Path, Argument(help="An .onnx, .cpu or .engine file.")],
-    sources: Annotated[list[str], Argument(help="Pictures, videos, folders or globs; or one camera, URL or pipeline.")],
+    sources: Annotated[list[str], Argument(help="Images, videos, folders or globs; or one camera, URL or pipeline.")],
     save: Annotated[Path | None, Option(metavar="FOLDER", help="Write results and annotated copies here.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that another job wrote.")] = False,
     resume: Annotated[bool, Option("--resume", help="Carry on where the same job stopped.")] = False,
-    formats: Annotated[
-        str, Option("--format", help="For pictures: json, coco, yolo, or several with commas.")
-    ] = "json",
-    draw: Annotated[bool, Option(help="Save annotated pictures and videos.")] = True,
-    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each picture or frame.")] = False,
+    formats: Annotated[str, Option("--format", help="For images: json, coco, yolo, or several with commas.")] = "json",
+    draw: Annotated[bool, Option(help="Save annotated images and videos.")] = True,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each image or frame.")] = False,
     conf: float = 0.25,
     iou: float = 0.7,
     max_det: int = 300,
@@ -121,9 +119,9 @@ def _run_here(model: Path, inputs: "Inputs", saving: "Saving | None", options: d
                 if as_json or not saving:
                     _print(record, as_json)
     if tally.capped > 1:
-        _warn_of_cap(f"In all, {tally.capped} pictures or frames", tally.max_det)
+        _warn_of_cap(f"In all, {tally.capped} images or frames", tally.max_det)
     seconds = time.perf_counter() - start
-    summary = f"{tally.objects} objects in {tally.pictures} picture(s), {seconds:.1f} s, with {detector.description}."
+    summary = f"{tally.objects} objects in {tally.images} image(s), {seconds:.1f} s, with {detector.description}."
     if saving:
         summary += f" Saved in {saving.folder}" + (f", which now holds {run.how_far}." if saving.resume else ".")
     if as_json:
@@ -149,15 +147,15 @@ def _run_on_ray(model: Path, inputs: "Inputs", saving: "Saving", address: str, o
     from mqa_deploy.jobs.ray_predict import Outcome, predict_on_ray
 
     if inputs.videos:
-        raise DeployError(f"--ray takes pictures only, and {inputs.videos[0].path} is a video. Run videos without it.")
+        raise DeployError(f"--ray takes images only, and {inputs.videos[0].path} is a video. Run videos without it.")
     outcome, cluster = Outcome(), None if address == LOCAL_RAY else address
     with _saying_how_far(outcome, saving):
         predict_on_ray(model, inputs.files, saving, cluster, options, outcome)
     for error in outcome.errors:
         complain(error)
     if outcome.capped:
-        _warn_of_cap(f"{outcome.capped} picture(s)", options["max_det"])
-    say(f"Wrote {outcome.pictures} rows of Parquet to {saving.folder}.")
+        _warn_of_cap(f"{outcome.capped} image(s)", options["max_det"])
+    say(f"Wrote {outcome.images} rows of Parquet to {saving.folder}.")
     return len(outcome.errors)
 
 
@@ -178,13 +176,13 @@ def _saying_how_far(work: "Run | Outcome", saving: "Saving | None") -> Iterator[
 @dataclass
 class _Tally:
     max_det: int
-    pictures: int = 0
+    images: int = 0
     objects: int = 0
     capped: int = 0
     failures: int = 0
 
     def add(self, record: dict[str, Any]) -> None:
-        self.pictures += 1
+        self.images += 1
         self.objects += len(record["detections"])
         if len(record["detections"]) >= self.max_det:
             self.capped += 1

@@ -12,8 +12,8 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import check_output
 
 Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
-Data = Annotated[Path, Option(help="A data YAML, a folder or list of pictures, or a COCO JSON.")]
-Picture = Annotated[Path | None, Option("--image", help="The frame to time. Default: a generated one of --size.")]
+Data = Annotated[Path, Option(help="A data YAML, a folder or list of images, or a COCO JSON.")]
+FrameFile = Annotated[Path | None, Option("--image", help="The frame to time. Default: a generated one of --size.")]
 FrameSize = Annotated[str, Option("--size", metavar="HxW", help="The generated frame's size.")]
 
 
@@ -22,9 +22,9 @@ def val(
     data: Data,
     split: Annotated[str, Option(help="Which split of a data YAML.")] = "val",
     annotations: Annotated[Path | None, Option(help="A COCO JSON to use in place of YOLO labels.")] = None,
-    canvas: Annotated[str | None, Option(metavar="HxW", help="Pad every picture to this, e.g. 640x640.")] = None,
+    canvas: Annotated[str | None, Option(metavar="HxW", help="Pad every image to this, e.g. 640x640.")] = None,
     max_det: Annotated[
-        int | None, Option(min=1, help="Detections to score in a picture. Default: 300, or the most objects in one.")
+        int | None, Option(min=1, help="Detections to score in an image. Default: 300, or the most objects in one.")
     ] = None,
     bits: Bits = None,
     json_file: JsonFile = None,
@@ -62,7 +62,7 @@ def val(
     sizes = ", ".join(f"{size} {_points(value)}" for size, value in accuracy.by_size.items())
     say(f"mAP50-95 {_points(accuracy.map)}, mAP50 {_points(accuracy.map50)} ({sizes})")
     left_out = f" ({len(accuracy.unreadable)} more could not be read)" if accuracy.unreadable else ""
-    say(f"{accuracy.images} pictures{left_out}, {detector.manifest.head} head, {detector.description}.")
+    say(f"{accuracy.images} images{left_out}, {detector.manifest.head} head, {detector.description}.")
     if accuracy.capped_images:
         say(
             f"{accuracy.capped_images} of them reached the cap of {accuracy.max_det} detections, which may have "
@@ -102,14 +102,14 @@ def verify(
     for one in (one for one in comparisons if one.failures):
         say(f"{one.model}: {'; '.join(one.failures)}.\n  First diverging layer: {one.first_layer}")
         if one.drawings:
-            say(f"  Worst pictures (green: only the reference; red: only this model): {one.drawings[0].parent}")
+            say(f"  Worst images (green: only the reference; red: only this model): {one.drawings[0].parent}")
     if any(one.failures for one in comparisons):
         raise Exit(1)
 
 
 def bench(
     models: Annotated[list[Path], Argument(help=".onnx files and engines.")],
-    image: Picture = None,
+    image: FrameFile = None,
     size: FrameSize = "720x1280",
     frames: int = 200,
     json_file: JsonFile = None,
@@ -146,7 +146,7 @@ def bench(
 
 def profile(
     model: Annotated[Path, Argument(help="An .onnx or an engine.")],
-    image: Picture = None,
+    image: FrameFile = None,
     size: FrameSize = "720x1280",
     top: Annotated[int, Option(min=1, help="How many of the slowest layers to list.")] = 15,
     json_file: JsonFile = None,

@@ -138,12 +138,12 @@ def ablate(
 
 def heatmap(
     checkpoints: Annotated[list[Path], Argument(help="The checkpoints to show side by side.")],
-    image: Annotated[Path, Option(help="The picture.")],
+    image: Annotated[Path, Option(help="The image.")],
     output: Annotated[Path, Option("--output", "-o")] = Path("heatmap.jpg"),
     at: Annotated[str, Option(help="p3, p4 or p5 for a map that the head reads, or a layer's index.")] = "p4",
     code: Code = None,
 ) -> None:
-    """Draw activation maps over a picture."""
+    """Draw activation maps over an image."""
     from mqa_deploy.models.heatmap import heatmap
 
     say(f"Wrote {heatmap(checkpoints, image, output, at, code or ())}.")

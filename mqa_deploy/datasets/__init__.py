@@ -1,4 +1,4 @@
-"""Data sets as people keep them: an Ultralytics YAML, a folder or list of pictures, YOLO labels or COCO JSON.
+"""Data sets as people keep them: an Ultralytics YAML, a folder or list of images, YOLO labels or COCO JSON.
 
 Nothing here writes into a data set.
 """

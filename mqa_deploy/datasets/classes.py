@@ -39,7 +39,7 @@ def match_classes(data_names: tuple[str, ...], model_names: tuple[str, ...]) -> 
     unmatched = [name for name, index in zip(data_names, by_name, strict=True) if index is None]
     raise DeployError(
         f"The data set has {len(theirs)} classes and the model {len(ours)}, and no single class of the model is called "
-        f"{' or '.join(map(repr, unmatched[:5]))}. Use the model's names, or a folder of pictures without labels."
+        f"{' or '.join(map(repr, unmatched[:5]))}. Use the model's names, or a folder of images without labels."
     )
 
 

@@ -1,4 +1,4 @@
-"""A COCO annotation file, checked against the pictures that it describes."""
+"""A COCO annotation file, checked against the images that it describes."""
 
 import json
 import warnings
@@ -11,13 +11,13 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import existing_file
 from mqa_deploy.datasets.classes import index_of
-from mqa_deploy.runtime.media.images import picture_size
+from mqa_deploy.runtime.media.images import image_size
 from mqa_deploy.runtime.media.sources import find_files
 from mqa_deploy.runtime.tasks.truth import Truth
 
 
 class Entry(NamedTuple):
-    """One picture, as the file describes it."""
+    """One image, as the file describes it."""
 
     name: Path
     size: tuple[float, float] | None
@@ -26,29 +26,29 @@ class Entry(NamedTuple):
 
 
 def images_near(annotations: Path) -> list[Path]:
-    """Roboflow keeps the JSON among the pictures; COCO keeps it in annotations/, beside their folders."""
+    """Roboflow keeps the JSON among the images; COCO keeps it in annotations/, beside their folders."""
     folder = existing_file(annotations, "a COCO JSON").absolute().parent
     return find_files(folder.parent if folder.name.lower() == "annotations" else folder)
 
 
 def read_coco(path: Path, images: list[Path], names: tuple[str, ...]) -> dict[Path, Truth]:
-    """The objects of each listed picture, in its pixels and in the class numbers of a model with these `names`."""
+    """The objects of each listed image, in its pixels and in the class numbers of a model with these `names`."""
     try:
         entries = _entries(json.loads(existing_file(path, "a COCO JSON").read_bytes()), names, path)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DeployError(f"{path} is not a COCO annotation file ({type(error).__name__}: {brief(error)}).") from error
     if not entries:
-        raise DeployError(f"{path} lists no pictures.")
-    pictures = _pair_with_pictures(entries, images, path)
-    sizes = {picture: _size_of(picture) for picture in pictures}
-    truths = {picture: _fitted(entry, sizes[picture], picture, path) for picture, entry in pictures.items()}
+        raise DeployError(f"{path} lists no images.")
+    entry_by_image = _pair_with_images(entries, images, path)
+    sizes = {image: _size_of(image) for image in entry_by_image}
+    truths = {image: _fitted(entry, sizes[image], image, path) for image, entry in entry_by_image.items()}
     _check_box_form(truths, sizes, path)
     return truths
 
 
 def _entries(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> list[Entry]:
     """Ids are compared as text, since tools write 7 in one list and "7" in another."""
-    _refuse_repeated_ids([str(one["id"]) for one in coco["images"]], "pictures", path)
+    _refuse_repeated_ids([str(one["id"]) for one in coco["images"]], "images", path)
     class_of = _classes_of_categories(coco, names, path)
     rows: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     for note in coco["annotations"]:
@@ -59,7 +59,7 @@ def _entries(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> list[E
     entries = [_entry(one, rows.pop(str(one["id"]), [])) for one in coco["images"]]
     if rows:
         warnings.warn(
-            f"{path} has annotations for {len(rows)} picture ids that it does not list, such as {next(iter(rows))}. "
+            f"{path} has annotations for {len(rows)} image ids that it does not list, such as {next(iter(rows))}. "
             "They are left out.",
             stacklevel=2,
         )
@@ -100,7 +100,7 @@ def _classes_of_categories(coco: dict[str, Any], names: tuple[str, ...], path: P
     raise DeployError(f"{path} has classes that the model lacks: {', '.join(unknown[:5])}. Use the model's names.")
 
 
-def _pair_with_pictures(entries: list[Entry], images: list[Path], path: Path) -> dict[Path, Entry]:
+def _pair_with_images(entries: list[Entry], images: list[Path], path: Path) -> dict[Path, Entry]:
     by_name = defaultdict(list)
     for image in images:
         by_name[image.name].append(image)
@@ -111,27 +111,27 @@ def _pair_with_pictures(entries: list[Entry], images: list[Path], path: Path) ->
             matches = [one for one in matches if one.parts[-len(entry.name.parts) :] == entry.name.parts]
         if len(matches) != 1:
             raise DeployError(
-                f"{path} lists {entry.name}, and {len(matches)} pictures have that name. "
+                f"{path} lists {entry.name}, and {len(matches)} images have that name. "
                 f"Name its folder with --data FOLDER --annotations {path.name}."
             )
         if matches[0] in paired:
             raise DeployError(
                 f"{path} lists both {paired[matches[0]].name} and {entry.name}, and only {matches[0]} fits them. "
-                "Expected a picture of its own for each entry. List each once, or give --data the folder of them all."
+                "Expected an image of its own for each entry. List each once, or give --data the folder of them all."
             )
         paired[matches[0]] = entry
     return paired
 
 
-def _size_of(picture: Path) -> tuple[int, int] | None:
+def _size_of(image: Path) -> tuple[int, int] | None:
     try:
-        return picture_size(picture)
+        return image_size(image)
     except DeployError:
         return None  # the run that decodes it reports it
 
 
-def _fitted(entry: Entry, size: tuple[int, int] | None, picture: Path, path: Path) -> Truth:
-    """Boxes follow a picture that was resized in proportion. Any other change could be a crop, a pad or a turn."""
+def _fitted(entry: Entry, size: tuple[int, int] | None, image: Path, path: Path) -> Truth:
+    """Boxes follow an image that was resized in proportion. Any other change could be a crop, a pad or a turn."""
     if entry.size is None or size is None or entry.size == size:
         return entry.truth
     down, across = np.divide(size, entry.size)
@@ -139,10 +139,10 @@ def _fitted(entry: Entry, size: tuple[int, int] | None, picture: Path, path: Pat
     if abs(down / across - 1) > rounding:
         is_turned = entry.size == size[::-1]
         advice = (
-            "Label it the way up that its EXIF tag shows it." if is_turned else "Use the pictures that were labelled."
+            "Label it the way up that its EXIF tag shows it." if is_turned else "Use the images that were labelled."
         )
         raise DeployError(
-            f"{path} says that {entry.name} is {entry.size[1]:g}x{entry.size[0]:g} pixels, but {picture} is "
+            f"{path} says that {entry.name} is {entry.size[1]:g}x{entry.size[0]:g} pixels, but {image} is "
             f"{size[1]}x{size[0]}; expected the same proportions. {advice}"
         )
     truth = entry.truth
@@ -151,18 +151,18 @@ def _fitted(entry: Entry, size: tuple[int, int] | None, picture: Path, path: Pat
 
 def _check_box_form(truths: dict[Path, Truth], sizes: dict[Path, tuple[int, int] | None], path: Path) -> None:
     """Converters often write fractions or corners. One odd box proves nothing, so all are judged together."""
-    known = [(truths[picture].xyxy, size[::-1] * 2) for picture, size in sizes.items() if size]
+    known = [(truths[image].xyxy, size[::-1] * 2) for image, size in sizes.items() if size]
     if not any(len(boxes) for boxes, _ in known):
         return
     pixels = np.concatenate([boxes for boxes, _ in known])
     shares = np.concatenate([boxes / size for boxes, size in known])
     may_be_corners = (pixels[:, 2:] - pixels[:, :2] >= pixels[:, :2]).all()
     if pixels.max() <= 2:
-        finding = "hold fractions of the picture"
+        finding = "hold fractions of the image"
     elif may_be_corners and (shares[:, 2:] > 1.05).any():
-        finding = "look like two corners, and reach beyond their pictures"
+        finding = "look like two corners, and reach beyond their images"
     elif (shares[:, :2] > 1).any(axis=1).mean() > 0.1:
-        finding = "often lie outside their pictures, which may have been resized"
+        finding = "often lie outside their images, which may have been resized"
     else:
         return
     raise DeployError(f"The boxes in {path} {finding}; expected [x, y, width, height] in pixels. Convert them.")

@@ -1,4 +1,4 @@
-"""A data set once it has been found: its pictures, its classes and its labels."""
+"""A data set once it has been found: its images, its classes and its labels."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.datasets.classes import match_classes
 from mqa_deploy.datasets.label_files import check_pairing, find_label_files
 from mqa_deploy.datasets.yolo_labels import read_yolo_labels
-from mqa_deploy.runtime.media.images import load_image, picture_size
+from mqa_deploy.runtime.media.images import image_size, load_image
 from mqa_deploy.runtime.tasks.truth import Truth
 
 ANY_CLASS_COUNT = 1 << 30
@@ -35,7 +35,7 @@ class Dataset:
 
     @cached_property
     def label_files(self) -> dict[Path, Path]:
-        """The YOLO label file of each picture that has one."""
+        """The YOLO label file of each image that has one."""
         return find_label_files(self.images)
 
     @property
@@ -62,7 +62,7 @@ class Dataset:
         match_classes(self.names or names, names)
 
     def check_labels(self) -> None:
-        """Before the labels are relied on: refuse ones that have lost their pictures, and say how many are absent."""
+        """Before the labels are relied on: refuse ones that have lost their images, and say how many are absent."""
         if self.coco is None:
             check_pairing(self.images, self.label_files)
 
@@ -72,9 +72,9 @@ def size_distribution(dataset: Dataset, imgsz: int) -> dict[str, int]:
     areas = []
     for image in dataset.images:
         try:
-            size = picture_size(image)
+            size = image_size(image)
         except DeployError:
-            continue  # training reports the damaged pictures
+            continue  # training reports the damaged images
         truth = dataset.truth(image, size, len(dataset.names or ()) or ANY_CLASS_COUNT)
         areas += list(truth.area * (imgsz / max(size)) ** 2)
     counts = np.histogram(areas, [0, 32**2, 96**2, np.inf])[0]

@@ -49,7 +49,7 @@ class DataYaml:
         return without_repeats(image for place in places for image in images_in(place, roots))
 
     def covers(self, image: Path) -> bool:
-        """Whether the picture is in a folder that one of the splits names."""
+        """Whether the image is in a folder that one of the splits names."""
         folder = image.absolute().parent.resolve()
         for entry in (entry for split in ("train", "val", "test") for entry in self._entries(split)):
             place = next((path for path in entry_candidates(entry, self._roots()) if path.exists()), None)

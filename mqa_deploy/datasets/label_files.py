@@ -1,4 +1,4 @@
-"""Which YOLO label file belongs to which picture."""
+"""Which YOLO label file belongs to which image."""
 
 import re
 import warnings
@@ -36,7 +36,7 @@ class FolderListings:
 
 
 def images_root(image: Path) -> Path | None:
-    """The nearest folder called `images` above a picture. The `labels` folder beside it mirrors its layout."""
+    """The nearest folder called `images` above an image. The `labels` folder beside it mirrors its layout."""
     return next((folder for folder in image.absolute().parents if folder.name.lower() in IMAGE_FOLDERS), None)
 
 
@@ -49,7 +49,7 @@ def find_label_files(images: Sequence[Path]) -> dict[Path, Path]:
 
 
 def _candidates(image: Path, listings: FolderListings) -> Iterator[Path]:
-    """In the mirrored folder, or else beside the picture; as a.txt, or else as a.jpg.txt."""
+    """In the mirrored folder, or else beside the image; as a.txt, or else as a.jpg.txt."""
     folder, root = image.absolute().parent, images_root(image)
     places: list[tuple[Path, tuple[str, ...]]] = [(folder, ())]
     if root is not None:
@@ -65,7 +65,7 @@ def _is_spelled_alike(image: Path, label: Path) -> bool:
 
 
 def check_pairing(images: Sequence[Path], label_files: dict[Path, Path]) -> None:
-    """A picture with no label file has no objects, unless there are signs that its file was merely not found."""
+    """An image with no label file has no objects, unless there are signs that its file was merely not found."""
     unlabelled = [image for image in images if image not in label_files]
     _refuse_misplaced_labels(unlabelled, label_files)
     if not label_files:
@@ -75,14 +75,14 @@ def check_pairing(images: Sequence[Path], label_files: dict[Path, Path]) -> None
         )
     if unlabelled:
         warnings.warn(
-            f"{len(unlabelled)} of {len(images)} pictures have no label file, such as {unlabelled[0]}. "
+            f"{len(unlabelled)} of {len(images)} images have no label file, such as {unlabelled[0]}. "
             "They count as background, with no objects.",
             stacklevel=2,
         )
-    if shared := [label for label, pictures in Counter(label_files.values()).items() if pictures > 1]:
+    if shared := [label for label, count in Counter(label_files.values()).items() if count > 1]:
         warnings.warn(
-            f"{len(shared)} label files, such as {shared[0]}, each serve several pictures that differ only in their "
-            "suffix. Every one of those pictures is used, with the same labels.",
+            f"{len(shared)} label files, such as {shared[0]}, each serve several images that differ only in their "
+            "suffix. Every one of those images is used, with the same labels.",
             stacklevel=2,
         )
 
@@ -90,29 +90,29 @@ def check_pairing(images: Sequence[Path], label_files: dict[Path, Path]) -> None
 def _refuse_misplaced_labels(unlabelled: Sequence[Path], label_files: dict[Path, Path]) -> None:
     used = set(label_files.values())
     roots = dict.fromkeys(filter(None, map(images_root, unlabelled)))
-    strays = [label for root in roots for label in _labels_without_picture(root) if label not in used]
+    strays = [label for root in roots for label in _labels_without_image(root) if label not in used]
     by_name = {_bare_name(label): label for label in strays}
     suspects = [(image, by_name[_bare_name(image)]) for image in unlabelled if _bare_name(image) in by_name]
-    if not suspects and len(unlabelled) > len(label_files):  # the pictures or the labels may have been renamed
+    if not suspects and len(unlabelled) > len(label_files):  # the images or the labels may have been renamed
         folders = {label.parent for label in used}
         suspects = [(unlabelled[0], label) for label in strays if label.parent in folders]
     if suspects:
         image, label = suspects[0]
         raise DeployError(
-            f"{len(unlabelled)} pictures have no label file, such as {image}, while {len(strays)} label files have no "
-            f"picture, such as {label}. Expected labels/ to mirror images/ in its folders and names. "
-            "Rename them to match, or give each background picture an empty label file."
+            f"{len(unlabelled)} images have no label file, such as {image}, while {len(strays)} label files have no "
+            f"image, such as {label}. Expected labels/ to mirror images/ in its folders and names. "
+            "Rename them to match, or give each background image an empty label file."
         )
 
 
-def _labels_without_picture(root: Path) -> list[Path]:
-    """Judged by the pictures on disk, so that the labels of another split do not count."""
+def _labels_without_image(root: Path) -> list[Path]:
+    """Judged by the images on disk, so that the labels of another split do not count."""
     labels_root = FolderListings().find(root.parent, "labels")
     if labels_root is None:
         return []
-    pictures = {_place(image, root) for image in find_files(root)}
+    images = {_place(image, root) for image in find_files(root)}
     labels = [label for label in sorted(labels_root.rglob("*.[tT][xX][tT]")) if not label.name.startswith(".")]
-    return [one for one in labels if one.name.lower() not in NOT_LABELS and _place(one, labels_root) not in pictures]
+    return [one for one in labels if one.name.lower() not in NOT_LABELS and _place(one, labels_root) not in images]
 
 
 def _place(file: Path, root: Path) -> str:

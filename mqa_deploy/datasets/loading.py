@@ -58,21 +58,21 @@ def _from_coco(images: list[Path], annotations: Path, names: tuple[str, ...]) ->
 
 def _from_yolo(unnamed: Dataset, given: DataYaml | None) -> Dataset:
     """YOLO labels hold only numbers, so their names come from the YAML given, or from what lies around them."""
-    picture_by_folder = {label.parent: image for image, label in unnamed.label_files.items()}
-    class_lists = filter(None, map(classes.find_class_list, picture_by_folder))
+    image_by_folder = {label.parent: image for image, label in unnamed.label_files.items()}
+    class_lists = filter(None, map(classes.find_class_list, image_by_folder))
     lists = {path: classes.read_class_list(path) for path in class_lists}
     if given and (names := given.names()):
         classes.check_same_numbering(given.path, names, lists)
         return replace(unnamed, names=names, keypoint_numbers=given.keypoint_numbers())
-    yamls = [given] if given else _yamls_around(picture_by_folder)
+    yamls = [given] if given else _yamls_around(image_by_folder)
     lists = lists or {one.path: one.names() or () for one in yamls}
     keypoint_numbers = max((one.keypoint_numbers() for one in yamls), default=0)
     return replace(unnamed, names=classes.agreed_names(lists), keypoint_numbers=keypoint_numbers)
 
 
-def _yamls_around(picture_by_folder: dict[Path, Path]) -> list[DataYaml]:
-    """The data YAMLs of folders that were given without them. One picture of each `labels` tree is enough to ask."""
-    samples = {classes.folders_above(folder)[-1]: image for folder, image in picture_by_folder.items()}
+def _yamls_around(image_by_folder: dict[Path, Path]) -> list[DataYaml]:
+    """The data YAMLs of folders that were given without them. One image of each `labels` tree is enough to ask."""
+    samples = {classes.folders_above(folder)[-1]: image for folder, image in image_by_folder.items()}
     return list(filter(None, (_yaml_that_covers(image, root) for root, image in samples.items())))
 
 

@@ -1,4 +1,4 @@
-"""From the paths that a YAML or a list names to the pictures on this machine."""
+"""From the paths that a YAML or a list names to the images on this machine."""
 
 import os
 import re
@@ -22,19 +22,19 @@ def as_path(text: str) -> Path:
 
 
 def images_in(path: Path, roots: Sequence[Path] = ()) -> list[Path]:
-    """The pictures of a folder, a glob or a .txt list. `roots` are further folders that a list may start from."""
+    """The images of a folder, a glob or a .txt list. `roots` are further folders that a list may start from."""
     if path.suffix.lower() != ".txt" or path.is_dir():
         return find_files(path)
-    lines = [line.strip() for line in read_lines(existing_file(path, "a list of pictures"))]
+    lines = [line.strip() for line in read_lines(existing_file(path, "a list of images"))]
     entries = [line.strip('"').replace("\\", "/") for line in lines if line and not line.startswith("#")]
     if not entries:
-        raise DeployError(f"{path} lists no pictures; expected one path on each line.")
+        raise DeployError(f"{path} lists no images; expected one path on each line.")
     listed = _locate_list(entries, [path.parent, *roots, Path()], path)
     return without_repeats(image for one in listed for image in (find_files(one) if one.is_dir() else [one]))
 
 
 def without_repeats(images: Iterable[Path]) -> list[Path]:
-    """A picture that is named twice, in whichever spelling, counts once."""
+    """An image that is named twice, in whichever spelling, counts once."""
     by_place: dict[str, Path] = {}
     for image in images:
         by_place.setdefault(os.path.normpath(image.absolute()), image)
@@ -65,7 +65,7 @@ def locate_entry(entry: str, roots: Sequence[Path], data_yaml: Path) -> Path:
 
 
 def _locate_list(entries: list[str], roots: Sequence[Path], named_in: Path) -> list[Path]:
-    """All lines are read from one root, so that a missing picture is never replaced by another data set's."""
+    """All lines are read from one root, so that a missing image is never replaced by another data set's."""
     relative = [entry for entry in entries if not as_path(entry).is_absolute()]
     root, prefix = _root_of_list(relative, roots)
     paths = [root / as_path(entry.removeprefix(prefix)) for entry in entries]

@@ -13,7 +13,7 @@ BOX_ROW_LENGTH = 5
 
 
 def read_yolo_labels(path: Path, classes: int, keypoint_numbers: int = 0) -> tuple[list[int], np.ndarray]:
-    """Class indices, and corners as fractions of the picture. A polygon counts as its bounding box."""
+    """Class indices, and corners as fractions of the image. A polygon counts as its bounding box."""
     rows: dict[Row, None] = {}  # a repeated row is one object, as in Ultralytics
     for number, line in enumerate(read_lines(path), 1):
         text = line.partition("#")[0].strip()
@@ -43,7 +43,7 @@ def _check_row(row: Row, classes: int, where: str) -> None:
     if not row[0].is_integer() or not 0 <= row[0] < classes:
         raise DeployError(f"{where}: found the class {row[0]:g}; expected 0 to {classes - 1}.")
     if not all(-0.01 <= item <= 1.01 for item in row[1:]):
-        raise DeployError(f"{where}: expected fractions from 0 to 1. Divide pixels by the picture's size.")
+        raise DeployError(f"{where}: expected fractions from 0 to 1. Divide pixels by the image's size.")
 
 
 def _corners(numbers: Row) -> np.ndarray:

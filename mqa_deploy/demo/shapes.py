@@ -1,4 +1,4 @@
-"""Generated pictures of circles, squares and triangles, with their labels."""
+"""Generated images of circles, squares and triangles, with their labels."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 
 from mqa_deploy.core.files import write_files
 from mqa_deploy.runtime import Detections
-from mqa_deploy.runtime.media.writing import write_picture
+from mqa_deploy.runtime.media.writing import write_image
 
 NAMES = ("circle", "square", "triangle")
 SIZES = ((360, 640), (300, 400), (320, 320), (480, 360))
@@ -56,7 +56,7 @@ def write_dataset(folder: Path, train: int, val: int, seed: int = 1) -> Path:
             size = SIZES[index % len(SIZES)]
             image, xyxy, class_id = draw_scene(rng, *size)
             labels = Detections(xyxy, np.ones(len(xyxy)), class_id, NAMES, size).to_yolo()
-            write_picture(folder / "images" / split / f"{index:04}.jpg", image)
+            write_image(folder / "images" / split / f"{index:04}.jpg", image)
             write_files({folder / "labels" / split / f"{index:04}.txt": labels.encode()}, durable=False)
     path = folder / "shapes.yaml"
     write_files({path: f"train: images/train\nval: images/val\nnames: [{', '.join(NAMES)}]\n".encode()})

@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 def examine() -> list[Finding]:
     on_a_jetson = "On a Jetson, make the venv with --system-site-packages. Elsewhere: "
     checks: list[tuple[str, Callable[[], str], str]] = [
-        ("Read pictures", lambda: _versions("cv2"), on_a_jetson + install_command("opencv")),
+        ("Read images", lambda: _versions("cv2"), on_a_jetson + install_command("opencv")),
         ("Read videos", lambda: _versions("av"), install_command("")),
         ("Export checkpoints", lambda: _versions("torch", "ultralytics"), install_command("export")),
         ("Build engines", _build_tools, install_command("cpu")),

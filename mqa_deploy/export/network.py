@@ -1,4 +1,4 @@
-"""The trained model behind the interface that we export: uint8 BGR pictures in, raw head outputs out."""
+"""The trained model behind the interface that we export: uint8 BGR images in, raw head outputs out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

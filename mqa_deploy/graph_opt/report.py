@@ -31,10 +31,10 @@ def attention_blocks(model: onnx.ModelProto) -> list[dict[str, Any]]:
 
 def _describe(editor: Editor, attention: Attention, softmax: ir.Node) -> dict[str, Any]:
     (queries, width), keys = attention.queries.shape[-2:], attention.keys.shape[-2]
-    pictures = editor.shape(editor.graph.inputs[0])[0]
-    # Global attention has one set of keys for each picture and head; windows multiply them by a map's size.
+    images = editor.shape(editor.graph.inputs[0])[0]
+    # Global attention has one set of keys for each image and head; windows multiply them by a map's size.
     sets = product(attention.batch[:-1] or attention.batch)
-    scope = "global" if sets == pictures or not isinstance(keys, int) else "window"
+    scope = "global" if sets == images or not isinstance(keys, int) else "window"
     shares_keys = attention.group != 1 or queries != keys
     scores = made_by(operand(softmax), "MatMul") or made_by(
         operand(made_by(operand(softmax), "Add") or softmax), "MatMul"

@@ -22,7 +22,7 @@ from mqa_deploy.measure.any_model import as_backend
 from mqa_deploy.measure.val import validate
 from mqa_deploy.runtime import Detector, draw
 from mqa_deploy.runtime.backends import Placing
-from mqa_deploy.runtime.media.writing import write_picture
+from mqa_deploy.runtime.media.writing import write_image
 from mqa_deploy.verify import Comparison, verify
 
 # Marks a folder as the demo's own, so that a second run may replace its files.
@@ -65,8 +65,8 @@ def demo(folder: PathLike = "demo-output", progress: Progress = silent) -> Demo:
         DemoModel(name, detect.description, comparison, validate(detect, load_dataset(data)).map, times[name])
         for (name, detect), comparison in zip(detectors.items(), comparisons, strict=True)
     ]
-    write_picture(folder / "scene.jpg", frames[0])
-    write_picture(folder / "detections.jpg", _annotated_grid(detectors["shapes-int8.cpu"], frames))
+    write_image(folder / "scene.jpg", frames[0])
+    write_image(folder / "detections.jpg", _annotated_grid(detectors["shapes-int8.cpu"], frames))
     for detect in detectors.values():
         detect.close()
     return Demo(rows, folder / "detections.jpg", notes)

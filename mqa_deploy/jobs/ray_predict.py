@@ -28,7 +28,7 @@ from mqa_deploy.runtime.media.images import page_count, pages_or_errors
 
 DEFAULT_MAX_DET = 300
 # The most work that a worker's death can cost.
-PICTURES_PER_BLOCK = 1024
+IMAGES_PER_BLOCK = 1024
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Outcome:
     has_begun: bool = False
     files_wanted: int = 0
     files: int = 0
-    pictures: int = 0
+    images: int = 0
     """Rows: one for each page."""
     capped: int = 0
     """Rows that reached `max_det`."""
@@ -46,7 +46,7 @@ class Outcome:
 
     def add(self, part: Record) -> None:
         self.files += len(part["stamps"])
-        self.pictures += part["rows"]
+        self.images += part["rows"]
         self.capped += part["capped"]
         self.errors += part["errors"]
 
@@ -56,7 +56,7 @@ class Outcome:
 
 
 class Worker:
-    """One Detector for each Ray actor. The model travels through Ray, so only the pictures need shared storage."""
+    """One Detector for each Ray actor. The model travels through Ray, so only the images need shared storage."""
 
     def __init__(self, model_files: Any, options: dict[str, Any]) -> None:
         files: dict[str, bytes] = require("ray").get(model_files[0])
@@ -126,22 +126,22 @@ def private_ray() -> Iterator[None]:
 
 def predict_on_ray(
     model: Path,
-    pictures: Sequence[Path],
+    images: Sequence[Path],
     output: Path | Saving,
     address: str | None,
     options: dict[str, Any],
     outcome: Outcome | None = None,
 ) -> Outcome:
-    """Write one Parquet row for each picture, in one file for each block. With no address, Ray starts here.
+    """Write one Parquet row for each image, in one file for each block. With no address, Ray starts here.
 
     `outcome` is kept up to date, for a caller that wants to know how far a stopped run got.
     """
     outcome = outcome or Outcome()
     _check_model(model, options)
-    saving = output if isinstance(output, Saving) else Saving(output, job_id(model, pictures, options))
+    saving = output if isinstance(output, Saving) else Saving(output, job_id(model, images, options))
     old_parts = _old_parts(saving)
-    paths = [str(picture.absolute()) for picture in pictures]
-    with open_folder(saving, old_parts, pictures, {"--format": "parquet"}) as folder:
+    paths = [str(image.absolute()) for image in images]
+    with open_folder(saving, old_parts, images, {"--format": "parquet"}) as folder:
         kept = _finished_parts(folder)
         done = {path for part in kept.values() for path in part["stamps"]}
         waiting = [path for path in paths if path not in done]
@@ -183,7 +183,7 @@ def _old_parts(saving: Saving) -> list[Path]:
 
 
 def _finished_parts(folder: OutputFolder) -> dict[Path, Record]:
-    """The notes on earlier runs' files that are intact, and whose pictures have not changed."""
+    """The notes on earlier runs' files that are intact, and whose images have not changed."""
     parts = {Path(note["part"]): note for note in folder.finished}
     return {
         name: part
@@ -227,7 +227,7 @@ def _map_workers(model: Path, paths: list[str], options: dict[str, Any]) -> Any:
     workers = int(resources.get("GPU", 0) if on_gpu else resources.get("CPU", 0) // threads)
     if workers < 1:
         raise DeployError(f"The Ray cluster has no {'GPU' if on_gpu else f'{threads} CPUs'} to run this model on.")
-    step = min(PICTURES_PER_BLOCK, math.ceil(len(paths) / (4 * workers)))
+    step = min(IMAGES_PER_BLOCK, math.ceil(len(paths) / (4 * workers)))
     tables = [arrow.table({"path": paths[start : start + step]}) for start in range(0, len(paths), step)]
     files = {path.name: path.read_bytes() for path in (model, sidecar_of(model)) if path is model or path.exists()}
     return ray.data.from_arrow(tables).map_batches(

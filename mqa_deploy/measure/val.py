@@ -14,9 +14,9 @@ USUAL_MAX_DET = 300
 
 
 def validate(detector: Detector, dataset: Dataset, progress: Progress = silent, max_det: int | None = None) -> Accuracy:
-    """`max_det` is by default 300, or the number of objects in the fullest picture if that is more.
+    """`max_det` is by default 300, or the number of objects in the fullest image if that is more.
 
-    A picture that cannot be read is left out, with a warning.
+    An image that cannot be read is left out, with a warning.
     """
     dataset.check_labels()
     dataset.check_classes(detector.names)
@@ -48,6 +48,6 @@ def _detect_in_readable(
     faults: list[DeployError] = []
     for one in detector.stream(dataset.images, on_error=faults.append, max_det=max_det, **VAL_OPTIONS):
         found[Path(str(one.path))] = one
-        progress(f"Detecting in picture {len(found) + len(faults)} of {len(dataset.images)}")
+        progress(f"Detecting in image {len(found) + len(faults)} of {len(dataset.images)}")
     report_damaged(faults, len(dataset.images))
     return found

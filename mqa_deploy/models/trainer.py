@@ -15,7 +15,7 @@ from mqa_deploy.datasets import Dataset, load_dataset
 from mqa_deploy.models.architecture import Block, rows_of, set_row_window
 from mqa_deploy.models.guards import no_downloads, no_unpickling, reset_saved_settings
 from mqa_deploy.models.parser import register
-from mqa_deploy.models.training_data import LabelledPictures
+from mqa_deploy.models.training_data import LabelledImages
 from mqa_deploy.models.yaml_check import safe_to_build
 
 # The schedule is kept in the model's YAML, which reaches checkpoints, resumed runs and multi-GPU workers.
@@ -80,7 +80,7 @@ class AttentionTrainer(DetectionTrainer):
         return {**splits, **classes, "channels": 3, "cache_folder": self.save_dir / "cache"}
 
     def build_dataset(self, img_path: Any, mode: str = "train", batch: int | None = None) -> Any:
-        with patch("ultralytics.data.build.YOLODataset", LabelledPictures):
+        with patch("ultralytics.data.build.YOLODataset", LabelledImages):
             return super().build_dataset(img_path, mode, batch)
 
     def get_model(self, cfg: Any = None, weights: Any = None, verbose: bool = True) -> Any:

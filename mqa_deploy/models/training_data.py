@@ -16,7 +16,7 @@ from ultralytics.utils.patches import imread as ultralytics_imread
 
 from mqa_deploy.core.files import sha256
 from mqa_deploy.datasets import readable_part
-from mqa_deploy.runtime.media.images import load_image, picture_size
+from mqa_deploy.runtime.media.images import image_size, load_image
 
 # The rest of the free space is left for the checkpoints.
 MAX_SHARE_OF_DISK = 0.9
@@ -45,8 +45,8 @@ def _imread(path: str, flags: int = cv2.IMREAD_COLOR) -> np.ndarray | None:
 base.imread = _imread  # type: ignore[assignment]
 
 
-class LabelledPictures(YOLODataset):
-    """Ultralytics' own would write label caches and repaired pictures into the data set."""
+class LabelledImages(YOLODataset):
+    """Ultralytics' own would write label caches and repaired images into the data set."""
 
     def get_img_files(self, img_path: Any) -> list[str]:
         images = img_path.images
@@ -60,11 +60,11 @@ class LabelledPictures(YOLODataset):
 
     @property
     def npy_files(self) -> list[Path]:
-        """Where decoded pictures are cached: in the run's folder."""
+        """Where decoded images are cached: in the run's folder."""
         return self._npy_files
 
     @npy_files.setter
-    def npy_files(self, beside_the_pictures: list[Path]) -> None:
+    def npy_files(self, beside_the_images: list[Path]) -> None:
         """Ultralytics reads, rewrites or deletes these files even when no cache was asked for."""
         folder = self.data["cache_folder"]
         self._npy_files = [folder / f"{sha256(os.fsencode(file))}.npy" for file in self.im_files]
@@ -73,15 +73,15 @@ class LabelledPictures(YOLODataset):
         """Ultralytics' own check looks at the data set's disk, which may be read-only, and not at the run's."""
         folder = self.data["cache_folder"]
         folder.mkdir(exist_ok=True)
-        needed = sum(self.channels * math.prod(picture_size(Path(file))) for file in self.im_files)
+        needed = sum(self.channels * math.prod(image_size(Path(file))) for file in self.im_files)
         if needed > shutil.disk_usage(folder).free * MAX_SHARE_OF_DISK:
-            warnings.warn(f"{folder} has no room for {needed >> 20} MiB of pictures, so none is cached.", stacklevel=2)
+            warnings.warn(f"{folder} has no room for {needed >> 20} MiB of images, so none is cached.", stacklevel=2)
             return False
         return True
 
     def _label_of(self, file: str) -> dict[str, Any]:
         dataset: Any = self.img_path
-        size = picture_size(Path(file))
+        size = image_size(Path(file))
         truth = dataset.truth(Path(file), size, self.data["nc"])
         return {
             "im_file": file,

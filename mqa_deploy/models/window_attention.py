@@ -74,8 +74,8 @@ class WindowAttention(nn.Module):
         bias = self.relative_position_bias_table[self.relative_position_index].permute(2, 0, 1)
         scores = (queries * self.scale) @ keys.transpose(2, 3) + bias
         if shift:
-            by_picture = scores.reshape(x.shape[0], -1, self.num_heads, tokens, tokens)
-            scores = (by_picture + self._mask(height, width, shift, scores)).flatten(0, 1)
+            by_image = scores.reshape(x.shape[0], -1, self.num_heads, tokens, tokens)
+            scores = (by_image + self._mask(height, width, shift, scores)).flatten(0, 1)
         attended = (self.attn_drop(scores.softmax(-1)) @ values).transpose(1, 2).reshape(-1, tokens, self.dim)
         maps = reassemble(self.proj_drop(self.proj(attended)), size, height, width)
         out = (maps.roll((shift, shift), (2, 3)) if shift else maps)[:, :, : x.shape[2], : x.shape[3]]

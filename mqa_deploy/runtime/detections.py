@@ -1,4 +1,4 @@
-"""The boxes found in one picture, and the forms that other tools read."""
+"""The boxes found in one image, and the forms that other tools read."""
 
 import reprlib
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ class Detections:
     """Most confident first. The arrays belong to the caller: no later call changes them."""
 
     xyxy: np.ndarray
-    """float32 [n, 4]: left, top, right, bottom, in the picture's pixels."""
+    """float32 [n, 4]: left, top, right, bottom, in the image's pixels."""
     confidence: np.ndarray
     """float32 [n]."""
     class_id: np.ndarray
@@ -37,7 +37,7 @@ class Detections:
     """(height, width), after any EXIF rotation."""
     path: str | None = None
     image: np.ndarray | None = field(default=None, repr=False)
-    """The BGR picture, from `stream(keep_images=True)` only."""
+    """The BGR image, from `stream(keep_images=True)` only."""
     page: int | None = None
     """Which page of `path` this is, from 0, if the file has several."""
 
@@ -75,7 +75,7 @@ class Detections:
         return [{"image_id": image_id, "category_id": id_, "bbox": box, "score": score} for box, score, id_ in rows]
 
     def to_yolo(self) -> str:
-        """The text of a YOLO label file: class, centre and size as fractions of the picture."""
+        """The text of a YOLO label file: class, centre and size as fractions of the image."""
         corners = self.xyxy.reshape(-1, 2, 2) / self.image_size[::-1]
         rows = np.concatenate([corners.mean(axis=1), corners[:, 1] - corners[:, 0]], axis=1)
         return "".join(

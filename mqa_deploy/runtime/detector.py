@@ -17,7 +17,7 @@ from mqa_deploy.runtime.backends import Backend, Placing, open_backend
 from mqa_deploy.runtime.batching import Batch, batches
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is_ours, gpu_is_inherited, note_gpu_owner
-from mqa_deploy.runtime.letterbox import Placement, place, to_picture
+from mqa_deploy.runtime.letterbox import Placement, place, to_original
 from mqa_deploy.runtime.media.bit_depth import check_bits
 from mqa_deploy.runtime.media.images import DeviceFrame, SeveralPages, load_image, pages_or_errors, path_of
 from mqa_deploy.runtime.media.live import LiveSource
@@ -26,7 +26,7 @@ from mqa_deploy.runtime.media.video import VideoFile
 from mqa_deploy.runtime.overlap import overlapped
 from mqa_deploy.runtime.tasks.decode import Selection, select
 
-# Below this many pictures, compiling for throughput costs more than it saves.
+# Below this many images, compiling for throughput costs more than it saves.
 SHORT_LIST = 8
 
 Outcome = Detections | DeployError
@@ -39,7 +39,7 @@ class Detector:
     On the CPU, it also works in a forked child.
 
     `conf`, `iou`, `max_det`, `classes`, `agnostic` and `multi_label` can also be given for a single call.
-    Arrays are BGR unless `rgb` is set. `canvas` pads every picture to one (height, width).
+    Arrays are BGR unless `rgb` is set. `canvas` pads every image to one (height, width).
     `bits` is the depth of images that are stored in 16 bits and state none themselves, such as 12 for a 12-bit camera.
     """
 
@@ -85,15 +85,15 @@ class Detector:
         return backend
 
     @overload
-    def __call__(self, picture: list[Any] | tuple[Any, ...], **options: Any) -> list[Detections]: ...
+    def __call__(self, image: list[Any] | tuple[Any, ...], **options: Any) -> list[Detections]: ...
     @overload
-    def __call__(self, picture: Any, **options: Any) -> Detections: ...
-    def __call__(self, picture: Any, **options: Any) -> Detections | list[Detections]:
-        """One picture gives Detections. A list, a folder or a glob gives a list of them."""
-        if isinstance(picture, list | tuple) or (isinstance(picture, str | os.PathLike) and names_many(picture)):
-            return list(self.stream(picture, **options))
+    def __call__(self, image: Any, **options: Any) -> Detections: ...
+    def __call__(self, image: Any, **options: Any) -> Detections | list[Detections]:
+        """One image gives Detections. A list, a folder or a glob gives a list of them."""
+        if isinstance(image, list | tuple) or (isinstance(image, str | os.PathLike) and names_many(image)):
+            return list(self.stream(image, **options))
         rules = self._rules_with(options)
-        (found,) = self._detect([self._load(self._accept(picture, self._rgb), self._rgb)], [path_of(picture)], rules)
+        (found,) = self._detect([self._load(self._accept(image, self._rgb), self._rgb)], [path_of(image)], rules)
         return found
 
     def stream(
@@ -106,9 +106,9 @@ class Detector:
     ) -> Iterator[Detections]:
         """Yield results in order, while later frames are decoded and run.
 
-        `frames` is any iterable of pictures, or the path of a video, an image, a folder or a glob. An iterable gives
-        one result for each picture; a path gives one for each frame or page. An unreadable picture raises, unless
-        `on_error` is given: then it gets the error and the picture is passed over.
+        `frames` is any iterable of images, or the path of a video, an image, a folder or a glob. An iterable gives
+        one result for each image; a path gives one for each frame or page. An unreadable image raises, unless
+        `on_error` is given: then it gets the error and the image is passed over.
         """
         rules = self._rules_with(options)
         outcomes = self._outcomes(_open_source(frames), rules, keep_images, self._rgb)
@@ -143,22 +143,22 @@ class Detector:
         self.close()
 
     def _outcomes(self, source: Iterable[Any], rules: Selection, keep_images: bool, rgb: bool) -> Outcomes:
-        """For each picture in order, its result or what is wrong with it."""
+        """For each image in order, its result or what is wrong with it."""
         backend = self.backend
         is_list, is_live = isinstance(source, list | tuple), isinstance(source, LiveSource)
         is_decoded_here = isinstance(source, VideoFile | LiveSource)  # these give a new BGR array for each frame
         rgb = rgb and not is_decoded_here
         # Reading ahead of a live source would only make its frames older.
         in_turn = is_live or (isinstance(source, list | tuple) and len(source) < SHORT_LIST)
-        pictures: Iterable[Any] = (_or_error(self._accept, picture, rgb) for picture in source)
+        images: Iterable[Any] = (_or_error(self._accept, image, rgb) for image in source)
         is_callers = not (is_list or is_decoded_here)  # such a source may refill one buffer, or block
         # GPU frames must be accepted on the caller's thread, whose current CUDA stream is the one that writes them.
         if is_list:
-            pictures = list(pictures)
+            images = list(images)
         elif is_callers and backend.takes_gpu_frames:
-            first = list(islice(pictures, 1))
-            in_turn, pictures = any(isinstance(one, DeviceFrame) for one in first), chain(first, pictures)
-        work = batches(pictures, 1 if is_live else backend.best_batch, is_callers, keep_images)
+            first = list(islice(images, 1))
+            in_turn, images = any(isinstance(one, DeviceFrame) for one in first), chain(first, images)
+        work = batches(images, 1 if is_live else backend.best_batch, is_callers, keep_images)
         job = partial(self._run_batch, rules=rules, rgb=rgb, keep_images=keep_images, side_by_side=not in_turn)
         if in_turn:
             results = (job(batch, lambda: None) for batch in work)
@@ -183,14 +183,14 @@ class Detector:
             for page, outcome in enumerate(outcomes):
                 yield replace(outcome, path=path, page=page) if isinstance(outcome, Detections) else outcome
 
-    def _accept(self, picture: Any, rgb: bool) -> Any:
-        return self.backend.accept(picture, rgb) or picture
+    def _accept(self, image: Any, rgb: bool) -> Any:
+        return self.backend.accept(image, rgb) or image
 
     @between_forks()
-    def _load(self, picture: Any, rgb: bool) -> Any:
-        if isinstance(picture, DeviceFrame | DeployError):
-            return picture
-        return load_image(picture, self.manifest.channels, rgb, self._bits)
+    def _load(self, image: Any, rgb: bool) -> Any:
+        if isinstance(image, DeviceFrame | DeployError):
+            return image
+        return load_image(image, self.manifest.channels, rgb, self._bits)
 
     def _run_batch(
         self,
@@ -204,9 +204,9 @@ class Detector:
         """`release` lets the source move on to its next frame."""
         if not batch.is_borrowed:
             release()
-        outcomes = [_or_error(self._load, picture, rgb) for picture in batch.pictures]
+        outcomes = [_or_error(self._load, given, rgb) for given in batch.images]
         readable = [index for index, image in enumerate(outcomes) if not isinstance(image, DeployError)]
-        images, paths = [outcomes[i] for i in readable], [path_of(batch.pictures[i]) for i in readable]
+        images, paths = [outcomes[i] for i in readable], [path_of(batch.images[i]) for i in readable]
         results = self._detect(images, paths, rules, side_by_side, on_loaded=release)
         for index, image, found in zip(readable, images, results, strict=True):
             if keep_images:
@@ -237,7 +237,7 @@ class Detector:
                 candidates = [runner.candidates(slot) for slot in range(len(members))]
             for index, candidate in zip(members, candidates, strict=True):
                 xyxy, confidence, class_id = select(candidate, self.manifest.head, rules)
-                xyxy, size = to_picture(xyxy, placements[index]), placements[index].original
+                xyxy, size = to_original(xyxy, placements[index]), placements[index].original
                 found[index] = Detections(xyxy, confidence, class_id, self.names, size, paths[index])
         return [found[index] for index in range(len(images))]
 
@@ -264,7 +264,7 @@ def _open_source(frames: Iterable[Any] | PathLike) -> Iterable[Any]:
     if isinstance(frames, str | os.PathLike):
         return VideoFile(frames) if is_video(frames) and not names_many(frames) else find_files(frames)
     if isinstance(frames, np.ndarray) and frames.ndim < 4:
-        raise DeployError("stream() got one picture; expected an iterable of them. Call the Detector instead.")
+        raise DeployError("stream() got one image; expected an iterable of them. Call the Detector instead.")
     return frames
 
 

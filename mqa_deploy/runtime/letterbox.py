@@ -1,4 +1,4 @@
-"""Where a picture sits on the network's canvas, and putting it there."""
+"""Where an image sits on the network's canvas, and putting it there."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 
 
 def place(original: tuple[int, int], manifest: Manifest, canvas: Canvas | None = None) -> Placement:
-    """Fit a picture as Ultralytics' predict does: on the smallest canvas that holds it, unless one is fixed."""
+    """Fit an image as Ultralytics' predict does: on the smallest canvas that holds it, unless one is fixed."""
     limit = canvas or manifest.imgsz
     gain = min(limit[0] / original[0], limit[1] / original[1])
     height, width = (max(round(side * gain), 1) for side in original)
@@ -37,7 +37,7 @@ def place(original: tuple[int, int], manifest: Manifest, canvas: Canvas | None =
 
 
 def common_canvases(manifest: Manifest) -> list[Canvas]:
-    """The canvases of square, 16:9, 4:3 and upright 9:16 pictures."""
+    """The canvases of square, 16:9, 4:3 and upright 9:16 images."""
     return list(dict.fromkeys(place(size, manifest).canvas for size in ((1, 1), (9, 16), (3, 4), (16, 9))))
 
 
@@ -52,15 +52,15 @@ def paint(image: np.ndarray, placement: Placement, canvas: np.ndarray) -> None:
 
 
 def letterboxed(image: np.ndarray, manifest: Manifest, canvas: Canvas | None = None) -> np.ndarray:
-    """A picture as the network's input, [1, H, W, C]."""
+    """An image as the network's input, [1, H, W, C]."""
     placement = place(image.shape[:2], manifest, canvas)
     batch = np.empty(manifest.input_shape(placement.canvas), np.uint8)
     paint(image, placement, batch[0])
     return batch
 
 
-def to_picture(xyxy: np.ndarray, placement: Placement) -> np.ndarray:
-    """Boxes in canvas pixels -> boxes in the original picture's pixels, clipped to it."""
+def to_original(xyxy: np.ndarray, placement: Placement) -> np.ndarray:
+    """Boxes in canvas pixels -> boxes in the original image's pixels, clipped to it."""
     (height, width), (resized_height, resized_width) = placement.original, placement.resized
     offset = np.array([placement.left, placement.top] * 2, np.float32)
     gain = np.array([resized_width / width, resized_height / height] * 2, np.float32)

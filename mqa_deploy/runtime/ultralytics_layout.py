@@ -47,7 +47,7 @@ def to_network_input(images: np.ndarray) -> np.ndarray:
 
 
 def candidates_from_output(output: np.ndarray, manifest: Manifest, min_score: float) -> Candidates:
-    """One picture's [4 + classes, anchors] as centre and size, or the NMS-free head's [detections, 6]."""
+    """One image's [4 + classes, anchors] as centre and size, or the NMS-free head's [detections, 6]."""
     output = output.astype(np.float32, copy=False)
     if manifest.head == "nms-free":
         rows = output[output[:, 4] > min_score]

@@ -17,7 +17,7 @@ from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of
 from mqa_deploy.runtime.backends import Placing
 from mqa_deploy.runtime.letterbox import letterboxed
-from mqa_deploy.runtime.media.writing import write_picture
+from mqa_deploy.runtime.media.writing import write_image
 from mqa_deploy.runtime.tasks.agreement import Agreement
 from mqa_deploy.runtime.tasks.drawing import draw
 from mqa_deploy.runtime.tasks.verdict import compare_detections
@@ -129,7 +129,7 @@ def _draw(
     if not any(len(side) for side, _ in sides):
         sides = ((expected.take(expected.confidence > conf), GREEN), (found.take(found.confidence > conf), RED))
     check_output(path, source)
-    write_picture(path, np.hstack([draw(image, *side) for side in sides]))
+    write_image(path, np.hstack([draw(image, *side) for side in sides]))
     return path
 
 

@@ -154,14 +154,14 @@ def test_an_engine_that_detects_nothing_is_not_written(onnx_file, tmp_path, monk
 
 
 @pytest.mark.parametrize("options", [{}, {"nms": False}, {"dynamic": True}], ids=["default", "nms-free", "dynamic"])
-def test_an_onnx_that_ultralytics_exported(checkpoint, pictures, tmp_path, options):
+def test_an_onnx_that_ultralytics_exported(checkpoint, images, tmp_path, options):
     theirs = YOLO(shutil.copy(checkpoint, tmp_path)).export(format="onnx", **options)
     engine = build_engine(theirs, target="cpu", precision="fp32")
     assert engine.manifest.strides == (8, 16, 32)
     for model in (theirs, engine.path):
         with Detector(model) as detect:
-            for picture in pictures[:3]:
-                assert_like_ultralytics(detect(picture), YOLO(theirs)(picture, imgsz=256, verbose=False)[0])
+            for image in images[:3]:
+                assert_like_ultralytics(detect(image), YOLO(theirs)(image, imgsz=256, verbose=False)[0])
 
 
 @pytest.mark.parametrize("has_bias", [True, False])

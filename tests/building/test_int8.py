@@ -34,8 +34,8 @@ def mean_ap(model, data):
 
 
 @pytest.fixture(scope="module")
-def canvases(onnx_file, pictures):
-    return [letterboxed(load_image(path), read_manifest(onnx.load(onnx_file))) for path in pictures]
+def canvases(onnx_file, images):
+    return [letterboxed(load_image(path), read_manifest(onnx.load(onnx_file))) for path in images]
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,8 @@ def int8_engine(onnx_file, data_yaml, work):
 def test_a_cpu_engine_keeps_its_accuracy_and_reports_it(int8_engine, onnx_file, data_yaml):
     record = int8_engine.manifest.build["int8"]
     assert record["share"] >= 0.9 and record["labelled_drop"] is not None and len(int8_engine.latency_ms) == 2
-    assert (record["calibration_pictures"], record["pictures"]) == (48, 16)
-    assert {name: one["pictures"] for name, one in record["other_images"].items()} == {
+    assert (record["calibration_images"], record["images"]) == (48, 16)
+    assert {name: one["images"] for name, one in record["other_images"].items()} == {
         "variations of them": 40,
         "val images": 24,
     }
@@ -165,24 +165,22 @@ def test_a_ruinous_layer_goes_back_to_float(onnx_file, data_yaml, tmp_path, monk
     assert 0.5 <= built.manifest.build["int8"]["share"] < 0.9
 
 
-def test_halved_confidences_fail_though_map_holds(onnx_file, pictures):
+def test_halved_confidences_fail_though_map_holds(onnx_file, images):
     class Timid(Detector):
         def stream(self, *arguments, **options):
             return (replace(found, confidence=found.confidence / 2) for found in super().stream(*arguments, **options))
 
-    gate = Gate(Detector(onnx_file), Dataset(pictures))
+    gate = Gate(Detector(onnx_file), Dataset(images))
     verdict = gate.judge(Timid(onnx_file))
     assert abs(verdict.labelled_drop) < 0.1 and "scores drift" in " ".join(verdict.failures(1.0))
     assert gate.judge(Detector(onnx_file)).failures(0.0) == []
 
 
-def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(
-    int8_engine, onnx_file, data_yaml, pictures, cli, tmp_path
-):
+def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(int8_engine, onnx_file, data_yaml, images, cli, tmp_path):
     avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     if int8_engine.manifest.build["weight_bits"] != 8 or os.uname().machine != "x86_64":
         pytest.skip("needs an x86 CPU with VNNI")
-    assert "VNNI" in cli("predict", int8_engine.path, pictures[0], env=avx2, status=1).stderr
+    assert "VNNI" in cli("predict", int8_engine.path, images[0], env=avx2, status=1).stderr
     # With the instruction set capped, OpenVINO may still claim bf16, which no real AVX2 CPU does.
     script = (
         "from mqa_deploy.engine import cpu; cpu.has_bf16 = lambda _: False; from mqa_deploy.cli import main; main()"
@@ -200,7 +198,7 @@ Quantiser(onnx.load(sys.argv[1]), Scheme(False), (probe_images((1, 256, 256, 3),
 """
 
 
-def test_calibration_memory_does_not_grow_with_the_pictures(onnx_file):
+def test_calibration_memory_does_not_grow_with_the_images(onnx_file):
     from mqa_deploy.measure.bench import first_result
 
     few, many = (first_result(CALIBRATE, str(onnx_file), str(count))[1] for count in (40, 400))

@@ -21,10 +21,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def photos(pictures, tmp_path):
+def photos(images, tmp_path):
     (tmp_path / "照片" / "sub").mkdir(parents=True)
-    for picture, name in zip(pictures, ("a.JPG", "sub/a.JPG", "[b].jpg"), strict=False):
-        shutil.copy(picture, tmp_path / "照片" / name)
+    for image, name in zip(images, ("a.JPG", "sub/a.JPG", "[b].jpg"), strict=False):
+        shutil.copy(image, tmp_path / "照片" / name)
     return tmp_path / "照片"
 
 
@@ -69,7 +69,7 @@ def test_optimize_reports_each_pass(cli, onnx_file, tmp_path):
     assert "would overwrite" in cli("optimize", "out.onnx", "-o", "./out.onnx", status=1).stderr
 
 
-def test_predict_saves_pictures_and_every_format(cli, cpu_engine, photos, tmp_path):
+def test_predict_saves_images_and_every_format(cli, cpu_engine, photos, tmp_path):
     for _ in range(2):  # the second run must not take the first one's output for input
         cli(
             "predict",
@@ -158,8 +158,8 @@ def test_val_scores_a_checkpoint_and_an_engine_alike(cli, checkpoint, cpu_engine
     assert cv2.imread(str(tmp_path / "report-pr.png")) is not None
 
 
-def test_verify_passes_the_chain_and_places_a_planted_fault(cli, checkpoint, onnx_file, cpu_engine, pictures, tmp_path):
-    assert cli("verify", checkpoint, onnx_file, cpu_engine, "--data", pictures[0].parent).stdout.count("pass") == 2
+def test_verify_passes_the_chain_and_places_a_planted_fault(cli, checkpoint, onnx_file, cpu_engine, images, tmp_path):
+    assert cli("verify", checkpoint, onnx_file, cpu_engine, "--data", images[0].parent).stdout.count("pass") == 2
     model = onnx.load(onnx_file)
     victim = next(
         node.input[1] for node in model.graph.node if node.op_type == "Conv" and "/model.12/proj" in node.name
@@ -168,7 +168,7 @@ def test_verify_passes_the_chain_and_places_a_planted_fault(cli, checkpoint, onn
     weight.raw_data = (onnx.numpy_helper.to_array(weight) * 0.7).tobytes()
     onnx.save(model, tmp_path / "bad.onnx")
     cli("build-engine", "bad.onnx", "--target", "cpu", "--fp32")
-    output = cli("verify", checkpoint, "bad.onnx", "bad.cpu", "--data", pictures[0].parent, status=1).stdout
+    output = cli("verify", checkpoint, "bad.onnx", "bad.cpu", "--data", images[0].parent, status=1).stdout
     assert output.count("FAIL") == output.count("First diverging layer: model.12") == 2
     assert len(list((tmp_path / "verify-output").rglob("*.jpg"))) == 8
 
@@ -183,9 +183,9 @@ def test_bench_and_profile(cli, onnx_file, cpu_engine, tmp_path):
         assert json.loads((tmp_path / "profile.json").read_text())["blocks"]["model.12"] > 0
 
 
-def test_model_commands(cli, checkpoint, data_yaml, pictures, tmp_path):
+def test_model_commands(cli, checkpoint, data_yaml, images, tmp_path):
     assert "base model's detections" in cli("graft", checkpoint, "--at", "p3", "--window", 8, "-o", "g.pt").stdout
-    cli("heatmap", checkpoint, "g.pt", "--image", pictures[0])
+    cli("heatmap", checkpoint, "g.pt", "--image", images[0])
     output = cli("ablate", checkpoint, "--latency-only", "--data", data_yaml, "--at", "p3", "--value", "4,7").stdout
     assert output.index("Objects at 256 px") < output.index("window 4") and (tmp_path / "heatmap.jpg").exists()
     assert "not a valid" in cli("train", "g.pt", "--data", data_yaml, "epoch=3", status=1).stderr

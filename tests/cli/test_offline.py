@@ -49,7 +49,7 @@ def test_the_watch_sees_a_connection(tmp_path):
     assert traced(tmp_path, script)
 
 
-def test_no_command_uses_the_network(checkpoint, data_yaml, pictures, tmp_path):
+def test_no_command_uses_the_network(checkpoint, data_yaml, images, tmp_path):
     commands = f"""graft {checkpoint} --at p3 -o g.pt
     train g.pt --data {data_yaml} --epochs 1 imgsz=64 fraction=0.25 project={tmp_path} name=run
     export run/weights/best.pt -o trained.onnx
@@ -57,13 +57,13 @@ def test_no_command_uses_the_network(checkpoint, data_yaml, pictures, tmp_path):
     build-engine m.onnx --target cpu --int8 --data {data_yaml}
     verify {checkpoint} m.onnx m.cpu --data {data_yaml}
     val m.cpu --data {data_yaml} --json report.json
-    predict m.onnx {pictures[0]} --save out
+    predict m.onnx {images[0]} --save out
     doctor"""
     assert traced(tmp_path, COMMANDS, commands) == []
 
 
-def test_a_local_ray_stays_on_loopback(cpu_engine, pictures, tmp_path):
-    calls = traced(tmp_path, COMMANDS, f"predict {cpu_engine} {pictures[0].parent} --ray --save out")
+def test_a_local_ray_stays_on_loopback(cpu_engine, images, tmp_path):
+    calls = traced(tmp_path, COMMANDS, f"predict {cpu_engine} {images[0].parent} --ray --save out")
     assert calls and [call for call in calls if not re.search(r'"(::ffff:)?127\.[\d.]+"|"::1"', call)] == []
 
 

@@ -62,9 +62,9 @@ def test_sizes_and_maps_of_one_window_or_less(checkpoint, tmp_path, imgsz, canva
 )
 def test_other_scales_levels_class_counts_and_grey(tmp_path, yaml, options):
     path = untrained(yaml, tmp_path / "m.pt", **options)
-    cv2.imwrite(str(picture := tmp_path / "scene.png"), SCENES[3])
+    cv2.imwrite(str(image := tmp_path / "scene.png"), SCENES[3])
     with Detector(export(path).path, conf=0, max_det=5) as detect:
-        assert_like_ultralytics(detect(picture), YOLO(path)(picture, conf=0, max_det=5, verbose=False)[0], ties=True)
+        assert_like_ultralytics(detect(image), YOLO(path)(image, conf=0, max_det=5, verbose=False)[0], ties=True)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
         assert_like_ultralytics(detect(scene), YOLO(path)([scene] * 5, verbose=False)[-1])
 
 
-def test_a_batched_drop_in_takes_any_number_of_pictures(checkpoint, tmp_path):
+def test_a_batched_drop_in_takes_any_number_of_images(checkpoint, tmp_path):
     model = YOLO(export(checkpoint, tmp_path / "m.onnx", batch=2, layout="ultralytics").path)
     with Detector(export(checkpoint, tmp_path / "single.onnx", imgsz=(256, 256)).path) as detect:
         for scene, result in zip(SCENES[:3], model(SCENES[:3], verbose=False), strict=True):

@@ -51,11 +51,11 @@ def test_polygraphy_shows_that_our_cuda_layer_is_at_fault(plug_in, tmp_path, mon
         build_engine(ONNX, tmp_path / "m.engine", precision="fp16")
 
 
-def test_a_graph_that_cuda_graphs_cannot_hold_still_builds_and_runs(plug_in, pictures, tmp_path):
+def test_a_graph_that_cuda_graphs_cannot_hold_still_builds_and_runs(plug_in, images, tmp_path):
     gpu = plug_in(defect="no capture")
     built = build_engine(ONNX, tmp_path / "m.engine")
     assert "cannot be replayed as a CUDA graph" in built.notes[0] and gpu.graph_launches == 0
-    assert len(Detector(built.path)(pictures[0])) == len(Detector(ONNX)(pictures[0])) > 0
+    assert len(Detector(built.path)(images[0])) == len(Detector(ONNX)(images[0])) > 0
 
 
 def test_the_chain_on_the_shared_checkpoint(plug_in, shared, cli, tmp_path):

@@ -14,11 +14,11 @@ from mqa_deploy.demo import ONNX
 from mqa_deploy.jobs import ray_predict as distributed
 
 
-def test_a_worker_whose_gpu_fails_is_replaced_but_not_forever(plug_in, pictures, tmp_path, monkeypatch):
+def test_a_worker_whose_gpu_fails_is_replaced_but_not_forever(plug_in, images, tmp_path, monkeypatch):
     gpu = plug_in()
     build_engine(ONNX, tmp_path / "m.engine", optimize=False)
     files = {name: (tmp_path / name).read_bytes() for name in ("m.engine", "m.engine.json")}
-    block = pyarrow.table({"path": [str(pictures[0]), str(tmp_path / "missing.jpg")]})
+    block = pyarrow.table({"path": [str(images[0]), str(tmp_path / "missing.jpg")]})
     monkeypatch.setattr(ray, "get", lambda files: files)
     monkeypatch.setattr(distributed.os, "_exit", sys.exit)
     for is_replacement, has_worked, ending in [(0, 0, SystemExit), (1, 1, SystemExit), (1, 0, DeviceError)]:
@@ -33,6 +33,6 @@ def test_a_worker_whose_gpu_fails_is_replaced_but_not_forever(plug_in, pictures,
             worker(block)
 
 
-def test_one_gpu_cannot_be_named_for_all_workers(pictures, tmp_path):
+def test_one_gpu_cannot_be_named_for_all_workers(images, tmp_path):
     with pytest.raises(DeployError, match="Use --device cuda"):
-        distributed.predict_on_ray(ONNX, pictures, tmp_path / "out", None, {"device": "cuda:1"})
+        distributed.predict_on_ray(ONNX, images, tmp_path / "out", None, {"device": "cuda:1"})

@@ -29,7 +29,7 @@ BLOCKS = {
     "ours-window": lambda: WindowAttention(32, 4, 2, shift=True),
     "psa": lambda: PSABlock(32, num_heads=2),
 }
-# Padded, divisible, a single window, smaller than a window; and more than one picture.
+# Padded, divisible, a single window, smaller than a window; and more than one image.
 SHAPES = [(1, 32, 9, 14), (1, 32, 12, 20), (1, 32, 4, 4), (1, 32, 3, 3), (3, 32, 7, 6)]
 
 

@@ -11,7 +11,7 @@ from ultralytics.cfg import get_cfg
 from mqa_deploy import DeployError
 from mqa_deploy.build import build_engine
 from mqa_deploy.datasets import load_dataset
-from mqa_deploy.models.training_data import LabelledPictures
+from mqa_deploy.models.training_data import LabelledImages
 from mqa_deploy.verify import verify
 
 
@@ -57,7 +57,7 @@ def test_int8(onnx_file, deep_yaml, data_yaml, tmp_path):
 def test_training_sees_the_image_that_an_app_will(yaml_with_bits, data_yaml, tmp_path):
     data = {"nc": 3, "names": dict(enumerate("abc")), "channels": 3, "cache_folder": tmp_path}
     deep, plain = (
-        LabelledPictures(load_dataset(path), data=data, imgsz=64, augment=False, hyp=get_cfg())
+        LabelledImages(load_dataset(path), data=data, imgsz=64, augment=False, hyp=get_cfg())
         for path in (yaml_with_bits, data_yaml)
     )
     deep.im_files = pickle.loads(pickle.dumps(deep.im_files))  # as on the way to a data loader's process

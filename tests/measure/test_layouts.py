@@ -1,4 +1,4 @@
-"""Layouts that could be misread without a word: each gives the right pictures and boxes, or a refusal."""
+"""Layouts that could be misread without a word: each gives the right images and boxes, or a refusal."""
 
 import json
 import warnings
@@ -40,7 +40,7 @@ def make(tmp_path):
 
 
 def objects(source, **options):
-    """Each picture's class names, as a model with NAMES would be scored on them."""
+    """Each image's class names, as a model with NAMES would be scored on them."""
     dataset = load_dataset(source, names=NAMES, **options)
     dataset.check_labels()
     truths = {image: dataset.truth_for_model(image, SIZE, NAMES) for image in dataset.images}
@@ -48,7 +48,7 @@ def objects(source, **options):
 
 
 @pytest.mark.parametrize("split", ["train", "valid", "test"])
-def test_a_roboflow_export_inside_another_reads_its_own_pictures(make, split):
+def test_a_roboflow_export_inside_another_reads_its_own_images(make, split):
     make(f"{split}/images/old.png", f"new/{split}/images/new.png", f"new/{split}/labels/new.txt")
     make("new/data.yaml", text=f"val: ../{split}/images\n")
     with pytest.warns(UserWarning, match=f"taken to mean .*new/{split}/images"):
@@ -69,14 +69,14 @@ def test_a_list_is_read_from_its_own_folder_before_the_working_one(make, line):
     assert objects("set/list.txt") == {"a.png": ["bee"]}
 
 
-def test_a_list_may_start_from_the_yamls_root_and_counts_a_picture_once(make):
+def test_a_list_may_start_from_the_yamls_root_and_counts_a_image_once(make):
     make("set/images/a.png", "set/labels/a.txt")
     make("set/lists/val.txt", text="images/a.png\nimages/../images/a.png\n")
     make("set/d.yaml", text="path: ~\nval: [lists/val.txt, images]\n")
     assert len(load_dataset("set/d.yaml").images) == 1
 
 
-def test_a_picture_missing_from_a_list_is_not_borrowed_from_elsewhere(make):
+def test_a_image_missing_from_a_list_is_not_borrowed_from_elsewhere(make):
     make("set/images/a.png", "images/a.png", "images/b.png")
     make("set/list.txt", text="images/a.png\nimages/b.png\n")
     with pytest.raises(DeployError, match=r"set/images/b\.png does not exist"):
@@ -156,21 +156,21 @@ def test_keypoints_are_not_taken_for_a_polygon(make):
 
 
 @pytest.mark.parametrize(
-    ("picture", "label"),
+    ("image", "label"),
     [
         ("images/Night/IMG_1.png", "Labels/night/img_1.TXT"),
         ("images/a.png", "labels/a.png.txt"),
         ("JPEGImages/a.png", "labels/a.txt"),
     ],
 )
-def test_label_files_are_found_in_other_spellings(make, picture, label):
-    make(picture, label)
+def test_label_files_are_found_in_other_spellings(make, image, label):
+    make(image, label)
     assert list(objects(".").values()) == [["bee"]]
 
 
-def test_a_picture_does_not_take_the_labels_of_its_namesake(make):
+def test_a_image_does_not_take_the_labels_of_its_namesake(make):
     make("images/a.png", "images/A.png", "labels/a.txt")
-    with pytest.warns(UserWarning, match="1 of 2 pictures have no label file"):
+    with pytest.warns(UserWarning, match="1 of 2 images have no label file"):
         assert objects("images") == {"A.png": [], "a.png": ["bee"]}
 
 
@@ -183,21 +183,21 @@ def test_a_picture_does_not_take_the_labels_of_its_namesake(make):
         ("images/x.png", "images/y.png", "labels/3f2a-x.txt", "labels/9c1b-y.txt"),
     ],
 )
-def test_labels_that_have_lost_their_pictures_are_refused(make, files):
+def test_labels_that_have_lost_their_images_are_refused(make, files):
     make("images/a.png", "labels/a.txt", *files)
-    with pytest.raises(DeployError, match="label files have no picture"):
+    with pytest.raises(DeployError, match="label files have no image"):
         objects("images")
 
 
 def test_backgrounds_are_counted_and_another_splits_labels_are_no_sign_of_trouble(make):
     make("images/val/a.png", "labels/val/a.txt", "images/val/b.png", "images/train/b.png", "labels/train/b.txt")
     make("labels/val/deleted.txt")
-    with pytest.warns(UserWarning, match=r"1 of 2 pictures have no label file, such as images/val/b\.png"):
+    with pytest.warns(UserWarning, match=r"1 of 2 images have no label file, such as images/val/b\.png"):
         assert objects("images/val") == {"a.png": ["bee"], "b.png": []}
 
 
 def coco(make, images=({},), notes=({},), categories=()):
-    """One labelled picture, with some fields changed."""
+    """One labelled image, with some fields changed."""
     content = {
         "images": [{"id": 7, "file_name": "a.png", "height": 40, "width": 80, **one} for one in images],
         "annotations": [{"image_id": 7, "category_id": 4, "bbox": [20, 10, 40, 20], **one} for one in notes],
@@ -217,7 +217,7 @@ def coco(make, images=({},), notes=({},), categories=()):
         ({}, {"image_id": "7", "category_id": "4"}),
     ],
 )
-def test_coco_boxes_land_on_the_picture_as_it_is(make, image, note):
+def test_coco_boxes_land_on_the_image_as_it_is(make, image, note):
     (truth,) = coco(make, [image], [note]).coco.values()
     assert (truth.xyxy.tolist(), truth.class_id.tolist(), truth.area.tolist()) == ([BOX], [1], [800])
 
@@ -227,7 +227,7 @@ def test_coco_boxes_land_on_the_picture_as_it_is(make, image, note):
     [
         ({"images": [{"height": 80, "width": 80}]}, "same proportions"),
         ({"images": [{"height": 80, "width": 40}]}, "EXIF"),
-        ({"images": [{}, {"id": "7", "file_name": "b.png"}]}, "id 7 to several pictures"),
+        ({"images": [{}, {"id": "7", "file_name": "b.png"}]}, "id 7 to several images"),
         ({"images": [{"file_name": "x/a.png"}, {"id": 8, "file_name": "y/a.png"}]}, "lists both"),
         ({"categories": [{"id": 4, "name": "fly"}]}, "id 4 to several categories"),
         ({"notes": [{"bbox": [0.25, 0.25, 0.5, 0.5]}]}, "fractions"),
@@ -241,6 +241,6 @@ def test_a_coco_file_that_does_not_fit_is_refused(make, changes, cause):
         coco(make, **changes)
 
 
-def test_coco_annotations_of_unlisted_pictures_are_reported(make):
+def test_coco_annotations_of_unlisted_images_are_reported(make):
     with pytest.warns(UserWarning, match="does not list, such as 9"):
         coco(make, notes=[{}, {"image_id": 9}])

@@ -20,7 +20,7 @@ def detect(onnx_file):
 
 
 @pytest.fixture
-def root(pictures, data_yaml, tmp_path):
+def root(images, data_yaml, tmp_path):
     for kind in ("images", "labels"):
         shutil.copytree(data_yaml.parent / kind / "val", tmp_path / "set" / kind)
     return tmp_path / "set"
@@ -47,7 +47,7 @@ def test_the_default_cap_leaves_room_for_every_object(detect, root):
     assert validate(detect, load_dataset(root)).max_det == 350
 
 
-def test_damaged_pictures_are_left_out_and_the_rest_keep_their_labels(detect, root):
+def test_damaged_images_are_left_out_and_the_rest_keep_their_labels(detect, root):
     images = load_dataset(root).images
     damaged = [images[0], images[9], images[23]]
     expected = validate(detect, Dataset([image for image in images if image not in damaged]))
@@ -57,7 +57,7 @@ def test_damaged_pictures_are_left_out_and_the_rest_keep_their_labels(detect, ro
         accuracy = validate(detect, load_dataset(root))
     assert (accuracy.images, accuracy.map, accuracy.unreadable) == (21, expected.map, list(map(str, damaged)))
     assert sum(size_distribution(load_dataset(root), 256).values()) > 0
-    with pytest.raises(DeployError, match="None of the 3 pictures"):
+    with pytest.raises(DeployError, match="None of the 3 images"):
         validate(detect, Dataset(damaged))
 
 

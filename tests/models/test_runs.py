@@ -64,6 +64,6 @@ def test_damage_is_reported_and_the_data_set_is_left_as_it_was(checkpoint, data,
     with pytest.warns(UserWarning) as caught:
         best = train(checkpoint, data, epochs=1, cache=cache, **TINY)
     said = "\n".join(str(warning.message) for warning in caught)
-    assert all(part in said for part in ("2 of 6", "0002.jpg", "0005.jpg", "1 of 3", "1 of 6 pictures have no label"))
+    assert all(part in said for part in ("2 of 6", "0002.jpg", "0005.jpg", "1 of 3", "1 of 6 images have no label"))
     assert best.is_file() and contents(data.parent) == before
     assert len(list(best.parents[1].glob("cache/*.npy"))) == (6 if cache else 0)

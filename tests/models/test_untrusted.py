@@ -73,13 +73,13 @@ def test_a_new_head_is_not_built_from_a_yaml_that_runs_code(data, tmp_path, mark
         train(save(model, tmp_path / "bad.pt"), data, epochs=1, **TINY)
 
 
-def test_nothing_else_builds_the_yaml_at_all(data, pictures, tmp_path, marker):
+def test_nothing_else_builds_the_yaml_at_all(data, images, tmp_path, marker):
     model = demo_model()
     plant(model.yaml, "activation", marker)
     path = save(model, tmp_path / "bad.pt", train_args={"imgsz": 64}, extra=Touch(marker))
     export(path, imgsz=(64, 64), layout="ultralytics")
     inspect(path)
-    heatmap([path], pictures[0], tmp_path / "heat.jpg")
+    heatmap([path], images[0], tmp_path / "heat.jpg")
     train(graft(path, None, Plan(("p3",)))[0], data, epochs=1, **TINY)
 
 
@@ -152,8 +152,8 @@ def test_a_checkpoint_does_not_choose_where_to_write(last, marker, tmp_path):
     assert resume(alone).parent == tmp_path / "runs/detect/train/weights"
 
 
-def test_the_model_for_ultralytics_amp_check_is_not_unpickled_and_still_predicts(tmp_path, marker, pictures):
+def test_the_model_for_ultralytics_amp_check_is_not_unpickled_and_still_predicts(tmp_path, marker, images):
     honest, planted = save(demo_model(), tmp_path / "a.pt"), save(demo_model(), tmp_path / "b.pt", x=Touch(marker))
-    expected = YOLO(honest)(pictures[0], verbose=False)[0].boxes.data
+    expected = YOLO(honest)(images[0], verbose=False)[0].boxes.data
     with no_unpickling():
-        assert len(expected) and torch.equal(YOLO(planted)(pictures[0], verbose=False)[0].boxes.data, expected)
+        assert len(expected) and torch.equal(YOLO(planted)(images[0], verbose=False)[0].boxes.data, expected)

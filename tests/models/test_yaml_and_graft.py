@@ -115,9 +115,9 @@ def test_bad_plans(stock, tmp_path, plan, cause):
         graft(stock, tmp_path / "g.pt", Plan(**plan))
 
 
-def test_heat_maps_stand_side_by_side_and_follow_the_model(checkpoint, stock, pictures, tmp_path):
+def test_heat_maps_stand_side_by_side_and_follow_the_model(checkpoint, stock, images, tmp_path):
     left, same, other = (
-        cv2.imread(str(heatmap([checkpoint, checkpoint, stock], pictures[0], tmp_path / "h.png")))
+        cv2.imread(str(heatmap([checkpoint, checkpoint, stock], images[0], tmp_path / "h.png")))
         .reshape(360, 3, 640, 3)
         .swapaxes(0, 1)
     )

@@ -102,7 +102,7 @@ def test_a_file_that_appears_during_the_run_is_kept_and_a_twin_run_is_refused():
 
 @pytest.fixture
 def card(tmp_path):
-    """Three pictures in a folder."""
+    """Three images in a folder."""
     folder = tmp_path / "card"
     for seed, name in enumerate(["a/1.jpg", "b/2.jpg", "c.jpg"]):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -110,12 +110,12 @@ def card(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("change", ["another picture", "gone", "resumed with both", "resumed with a twin number"])
-def test_the_results_of_pictures_that_the_source_no_longer_holds_are_kept(cli, card, tmp_path, change):
+@pytest.mark.parametrize("change", ["another image", "gone", "resumed with both", "resumed with a twin number"])
+def test_the_results_of_images_that_the_source_no_longer_holds_are_kept(cli, card, tmp_path, change):
     command = ["predict", ONNX, "card", "--save", "kept", "--format", "json,coco"]
     cli(*command)
     before = {path: path.read_bytes() for path in (tmp_path / "kept").rglob("*.j*")}
-    if change in ("another picture", "resumed with both"):
+    if change in ("another image", "resumed with both"):
         (card / "a/1.jpg").write_bytes((card / "c.jpg").read_bytes())
     if change in ("gone", "resumed with both"):
         (card / "b/2.jpg").unlink()

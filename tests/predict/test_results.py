@@ -23,7 +23,7 @@ from tests.support.videos import frame_number, write_video
 from tests.support.web_server import serving
 
 
-def test_coco_ids_are_numbers_only_where_no_two_pictures_share_one(predict):
+def test_coco_ids_are_numbers_only_where_no_two_images_share_one(predict):
     for name in ("7.png", "007.png", "8.png", "8.jpg", "day/9.png", "night/9.png", "0012.png", "x.png"):
         put(f"in/{name}")
     predict("in", "--save", "out", "--format", "coco")
@@ -80,7 +80,7 @@ def test_reaching_max_det_is_said(predict):
     found = len(json_lines(predict("a.png", "--json").stdout)[0]["detections"])
     assert f"a.png reached --max-det {found}" in predict("a.png", "--max-det", found).stderr
     assert "--max-det" not in predict("a.png", "--max-det", found + 1).stderr
-    assert "In all, 4 pictures or frames" in predict("a.png", write_video("a.mp4", 3), "--max-det", 1).stderr
+    assert "In all, 4 images or frames" in predict("a.png", write_video("a.mp4", 3), "--max-det", 1).stderr
 
 
 def test_a_damaged_video_keeps_its_results_and_fails_again_on_resume(predict):

@@ -66,7 +66,7 @@ def assert_same_files(folder, reference):
             assert found[name] == wanted[name], name
 
 
-@pytest.mark.parametrize("kind", ["pictures", "video"])
+@pytest.mark.parametrize("kind", ["images", "video"])
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL", "closed pipe"])
 def test_a_stopped_job_keeps_its_results_and_resumes(predict, kind, stop):
     source = make_input(kind)
@@ -82,13 +82,13 @@ def test_a_stopped_job_keeps_its_results_and_resumes(predict, kind, stop):
     records = saved_records(kind)
     assert process.returncode != 0 and "Traceback" not in errors and records[:20] == printed and len(records) < TOTAL
     if stop != "SIGKILL":
-        told = int(re.search(r"Stopped after .*?(\d+) (of 90 pictures|frames).*--resume", errors)[1])
+        told = int(re.search(r"Stopped after .*?(\d+) (of 90 images|frames).*--resume", errors)[1])
         assert len(records) - 1 <= told <= len(records)
         assert kind != "video" or frames_in("out/clip.mkv.mp4") >= len(records)
     assert_resumes(predict, source, len(records), redone=1)
 
 
-@pytest.mark.parametrize(("kind", "limit"), [("pictures", 15_000), ("video", 12_000), ("video", 25_000)])
+@pytest.mark.parametrize(("kind", "limit"), [("images", 15_000), ("video", 12_000), ("video", 25_000)])
 def test_a_full_disk_keeps_the_results(predict, kind, limit):
     source = make_input(kind)
     with start(

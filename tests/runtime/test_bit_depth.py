@@ -56,17 +56,17 @@ UNSTATED = {
 class TestCameraDepths:
     @pytest.mark.parametrize("form", STATED)
     def test_a_stated_depth_is_used_whatever_the_option_says(self, image, bits, form, tmp_path):
-        for picture in routes(STATED[form](deepened(image, bits), bits), tmp_path):
-            assert np.array_equal(load_image(picture), load_image(image))
-            assert np.array_equal(load_image(picture, 1, bits=11), load_image(image, 1))
+        for source in routes(STATED[form](deepened(image, bits), bits), tmp_path):
+            assert np.array_equal(load_image(source), load_image(image))
+            assert np.array_equal(load_image(source, 1, bits=11), load_image(image, 1))
 
     @pytest.mark.parametrize("form", UNSTATED)
     def test_an_unstated_depth_is_asked_for(self, image, bits, form, tmp_path):
         samples = deepened(image, bits)
-        for picture in [samples, *routes(UNSTATED[form](samples), tmp_path)]:
+        for source in [samples, *routes(UNSTATED[form](samples), tmp_path)]:
             with pytest.raises(DeployError, match=f"states no depth.*bits={bits}.*--bits"):
-                load_image(picture)
-            assert np.array_equal(load_image(picture, bits=bits), load_image(image))
+                load_image(source)
+            assert np.array_equal(load_image(source, bits=bits), load_image(image))
 
 
 @pytest.mark.parametrize("suffix", ["jp2", "avif"])
@@ -92,8 +92,8 @@ def test_dark_16_bit_images_are_not_brightened():
     dark = GREY.astype(np.uint16) // 8
     for samples in (dark * 257, dark * 256):
         assert np.array_equal(load_image(samples, 1)[..., 0], dark)
-    for picture in (deepened(dark, 16), with_sbit(encoded(".png", deepened(dark, 14) << 2), 14)):
-        assert np.array_equal(load_image(picture, 1, bits=16)[..., 0], dark)
+    for source in (deepened(dark, 16), with_sbit(encoded(".png", deepened(dark, 14) << 2), 14)):
+        assert np.array_equal(load_image(source, 1, bits=16)[..., 0], dark)
     assert not load_image(np.zeros((4, 4), np.uint16)).any()
 
 
@@ -103,8 +103,8 @@ def test_unusual_tiff_layouts(tmp_path):
         (tiff((deepened(255 - GREY, 16), {262: 0}), bits=16), GREY),
         (tiff((np.rot90(deepened(BGR, 16)), {274: 6}), bits=16), BGR),
     ]:
-        for picture in routes(data, tmp_path):
-            assert np.array_equal(load_image(picture), load_image(image))
+        for source in routes(data, tmp_path):
+            assert np.array_equal(load_image(source), load_image(image))
     assert np.array_equal(load_image(encoded(".tif", deepened(GREY, 12).astype(np.int16)), bits=12), load_image(GREY))
     with pytest.raises(DeployError, match="each colour apart"):
         load_image(tiff(deepened(BGR, 12), bits=16, planar=True))

@@ -89,12 +89,12 @@ def test_a_result_does_not_wait_for_the_next_frame(detect):
         next(stream)
 
 
-def test_a_bad_picture_raises_unless_someone_takes_the_error(detect):
-    errors, pictures = [], [SCENES[0], b"junk", SCENES[1]]
-    assert [found.image_size for found in detect.stream(pictures, on_error=errors.append)] == SIZES[:2]
+def test_a_bad_image_raises_unless_someone_takes_the_error(detect):
+    errors, images = [], [SCENES[0], b"junk", SCENES[1]]
+    assert [found.image_size for found in detect.stream(images, on_error=errors.append)] == SIZES[:2]
     assert len(errors) == 1 and detect([]) == []
     with pytest.raises(DeployError):
-        detect(pictures)
+        detect(images)
 
 
 def test_options_at_run_time(detect, checkpoint):

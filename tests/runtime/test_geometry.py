@@ -13,7 +13,7 @@ from ultralytics.utils.ops import scale_boxes, xyxy2xywh
 
 from mqa_deploy import DeployError
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.letterbox import letterboxed, place, to_picture
+from mqa_deploy.runtime.letterbox import letterboxed, place, to_original
 from mqa_deploy.runtime.tasks.decode import Selection, anchor_grid, decode, decode_above, select
 
 sides = st.integers(1, 1500)
@@ -39,7 +39,7 @@ def test_the_letterbox_and_its_inverse_are_ultralytics_own(height, width, manife
     gains = (placement.resized[0] / height, placement.resized[1] / width)
     boxes = rng.uniform(-20, 660, (9, 4)).astype(np.float32)
     scaled = scale_boxes(placement.canvas, boxes.copy(), (height, width), (gains, (placement.left, placement.top)))
-    np.testing.assert_allclose(to_picture(boxes, placement), scaled, atol=1e-3)
+    np.testing.assert_allclose(to_original(boxes, placement), scaled, atol=1e-3)
 
 
 rules = st.builds(

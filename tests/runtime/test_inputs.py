@@ -1,4 +1,4 @@
-"""Pictures as they come. Faults 19 and 20."""
+"""Images as they come. Faults 19 and 20."""
 
 import io
 import struct
@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.runtime.media.images import load_image, picture_size
+from mqa_deploy.runtime.media.images import image_size, load_image
 from mqa_deploy.runtime.media.sources import find_files
 from tests.support.compare import assert_identical
 
@@ -53,15 +53,15 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_clean_pictures_result(detect, form):
+def test_every_form_gives_the_clean_images_result(detect, form):
     assert_identical(detect(FORMS[form](BGR)), detect(BGR))
     assert_identical(detect(FORMS[form](GREY)), detect(np.dstack([GREY] * 3)))
 
 
 def test_rgb_is_said_explicitly_and_concerns_arrays_only(detect):
     with Detector(ONNX, rgb=True) as detect_rgb:
-        for picture in (BGR[..., ::-1], with_alpha(BGR[..., ::-1]), FORMS["PIL"](BGR), FORMS["png bytes"](BGR)):
-            assert_identical(detect_rgb(picture), detect(BGR))
+        for source in (BGR[..., ::-1], with_alpha(BGR[..., ::-1]), FORMS["PIL"](BGR), FORMS["png bytes"](BGR)):
+            assert_identical(detect_rgb(source), detect(BGR))
 
 
 @pytest.mark.parametrize("suffix", ["JPG", "avif", "png", "tif", "webp"])
@@ -76,7 +76,7 @@ def test_every_exif_orientation_by_every_route(detect, tmp_path, orientation, su
     routes = [detect(one) for one in (path, str(path), path.read_bytes(), Image.open(path))]
     for found in routes + detect([path]) + detect(tmp_path) + detect(str(tmp_path / f"*.{suffix}")):
         assert_identical(found, detect(upright))
-    assert picture_size(path) == upright.shape[:2] == ((320, 240) if orientation > 4 else (240, 320))
+    assert image_size(path) == upright.shape[:2] == ((320, 240) if orientation > 4 else (240, 320))
 
 
 @pytest.mark.parametrize("options", [(), (cv2.IMWRITE_JPEG_RST_INTERVAL, 4), (cv2.IMWRITE_JPEG_QUALITY, 30)])
@@ -100,13 +100,13 @@ def test_public_sample_files_by_every_route(shared):
             clean = (
                 np.dstack([np.asarray(upright) >> 8] * 3) if wide else np.asarray(upright.convert("RGBA"))[..., 2::-1]
             )
-        for picture in (path, path.read_bytes(), Image.open(path)):
+        for source in (path, path.read_bytes(), Image.open(path)):
             # Libraries round 16 bits, and convert CMYK, each in their own way.
-            assert np.abs(load_image(picture, bits=16).astype(int) - clean).max() <= 2, path
+            assert np.abs(load_image(source, bits=16).astype(int) - clean).max() <= 2, path
 
 
 @pytest.mark.parametrize(
-    ("picture", "cause"),
+    ("image", "cause"),
     [
         (BGR / 255, "float64.*range"),
         (BGR.astype(np.int64), "int64"),
@@ -114,7 +114,7 @@ def test_public_sample_files_by_every_route(shared):
         (BGR[None], "as a list"),
         (BGR[:0], "0 pixels"),
         (None, "cv2.imread"),
-        (b"not a picture", "not a picture"),
+        (b"not an image", "not an image"),
         (cv2.imencode(".jpg", BGR)[1].tobytes()[:4000], "damaged"),
         (cv2.imencode(".png", BGR)[1].tobytes()[:4000], "damaged"),
         ("absent.jpg", "does not exist"),
@@ -122,13 +122,13 @@ def test_public_sample_files_by_every_route(shared):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_ambiguous_or_broken_gets_its_cause(detect, picture, cause):
+def test_what_is_ambiguous_or_broken_gets_its_cause(detect, source, cause):
     with pytest.raises(DeployError, match=cause):
-        detect(picture)
+        detect(source)
 
 
 @pytest.mark.parametrize("side", [13_000, 60_000])
-def test_an_outsize_picture_is_refused_from_its_header(side, monkeypatch):
+def test_an_outsize_image_is_refused_from_its_header(side, monkeypatch):
     data = bytearray(cv2.imencode(".png", BGR)[1])
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))

@@ -31,14 +31,14 @@ def need_system_python(statement, packages):
 
 
 class Server:
-    def __init__(self, picture):
+    def __init__(self, image):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.picture, self.url = picture, f"rtsp://admin:{PASSWORD}@127.0.0.1:{self.port}/cam"
+        self.image, self.url = image, f"rtsp://admin:{PASSWORD}@127.0.0.1:{self.port}/cam"
 
     def start(self):
         script = Path(__file__).parents[1] / "support" / "rtsp_server.py"
-        self.process = subprocess.Popen([SYSTEM_PYTHON, script, str(self.port), self.picture, PASSWORD], stdout=-1)
+        self.process = subprocess.Popen([SYSTEM_PYTHON, script, str(self.port), self.image, PASSWORD], stdout=-1)
         assert self.process.stdout.readline() == b"ready\n"
 
     def stop(self):
@@ -47,29 +47,29 @@ class Server:
 
 
 @pytest.fixture
-def server(pictures):
+def server(images):
     need_system_python(
         "import gi; gi.require_version('GstRtspServer', '1.0')", "python3-gi and gir1.2-gst-rtsp-server-1.0"
     )
-    running = Server(pictures[0])
+    running = Server(images[0])
     running.start()
     yield running
     running.stop()
 
 
-def test_detection_carries_on_after_the_server_restarts(server, onnx_file, pictures, caplog, capfd):
+def test_detection_carries_on_after_the_server_restarts(server, onnx_file, images, caplog, capfd):
     threads = threading.active_count()
     with Detector(onnx_file) as detect, LiveSource(server.url, timeout=3) as camera:
         watchdog = threading.Timer(60, camera.close)
         watchdog.start()
         stream = detect.stream(camera)
-        assert sorted(next(stream).class_id) == sorted(detect(pictures[0]).class_id)
+        assert sorted(next(stream).class_id) == sorted(detect(images[0]).class_id)
         server.stop()
-        server.picture = pictures[2]
+        server.image = images[2]
         time.sleep(1)
         server.start()
         after = next(found for found in stream if found.image_size == (320, 320))
-        assert sorted(after.class_id) == sorted(detect(pictures[2]).class_id)
+        assert sorted(after.class_id) == sorted(detect(images[2]).class_id)
         camera.close()
         assert len(list(stream)) < 5
         watchdog.cancel()

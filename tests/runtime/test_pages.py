@@ -7,7 +7,7 @@ from PIL import Image
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.runtime.media.images import load_image, page_count, picture_size, read_pages
+from mqa_deploy.runtime.media.images import image_size, load_image, page_count, read_pages
 from tests.support.compare import assert_identical
 from tests.support.image_files import tiff
 
@@ -49,9 +49,9 @@ def test_every_page_is_read_or_the_file_is_refused(tmp_path, name, options):
     nearest = [np.argmin([np.abs(page.astype(int) - one).mean() for one in PAGES]) for page in pages]
     assert nearest == [0, 1, 2, 3]
     assert [page.shape for page in read_pages(path, 1)] == [(160, 224, 1)] * 4
-    for picture in (path, path.read_bytes()):
+    for source in (path, path.read_bytes()):
         with pytest.raises(DeployError, match=r"holds 4 pages.*stream"):
-            load_image(picture)
+            load_image(source)
 
 
 def test_pages_may_differ_in_size_and_be_deep(tmp_path):
@@ -75,7 +75,7 @@ ONE_PAGE = {
 @pytest.mark.parametrize("form", ONE_PAGE)
 def test_auxiliary_images_are_no_pages(tmp_path, form):
     path = written(tmp_path / "a.tif", ONE_PAGE[form])
-    assert (page_count(path), picture_size(path)) == (1, (160, 224))
+    assert (page_count(path), image_size(path)) == (1, (160, 224))
     for image in (load_image(path), *read_pages(path)):
         assert np.array_equal(image, PAGES[0])
 
@@ -116,9 +116,9 @@ def test_a_path_or_folder_gives_a_result_for_every_page(tmp_path, others):
 def test_where_one_result_is_due_several_pages_are_refused(tmp_path):
     stack = saved(tmp_path / "a.tif")
     with Detector(ONNX) as detect:
-        for pictures in (stack, [PAGES[0], stack]):
+        for images in (stack, [PAGES[0], stack]):
             with pytest.raises(DeployError, match="holds 4 pages"):
-                detect(pictures)
+                detect(images)
 
 
 def test_an_unreadable_page_costs_no_other(tmp_path):

@@ -8,11 +8,11 @@ gi.require_version("Gst", "1.0")
 gi.require_version("GstRtspServer", "1.0")
 from gi.repository import GLib, Gst, GstRtspServer  # noqa: E402
 
-port, picture, password = sys.argv[1:]
+port, image, password = sys.argv[1:]
 Gst.init(None)
 factory = GstRtspServer.RTSPMediaFactory()
 factory.set_launch(
-    f"( filesrc location={picture} ! jpegdec ! imagefreeze is-live=true ! videoconvert "
+    f"( filesrc location={image} ! jpegdec ! imagefreeze is-live=true ! videoconvert "
     "! video/x-raw,format=I420,framerate=20/1 ! jpegenc ! rtpjpegpay name=pay0 )"
 )
 permissions, token, auth = GstRtspServer.RTSPPermissions(), GstRtspServer.RTSPToken(), GstRtspServer.RTSPAuth()

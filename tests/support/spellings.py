@@ -115,8 +115,8 @@ class Swin(nn.Module):
         bias = self.table[self.index].permute(2, 0, 1)[None]
         if self.shift:
             scores = q @ k.transpose(-2, -1) * (channels // self.heads) ** -0.5 + bias
-            by_picture = scores.view(x.shape[0], -1, self.heads, tokens, tokens)
-            scores = by_picture + self.rebuild_mask(*full.shape[2:])[None, :, None]
+            by_image = scores.view(x.shape[0], -1, self.heads, tokens, tokens)
+            scores = by_image + self.rebuild_mask(*full.shape[2:])[None, :, None]
             out = scores.view(-1, self.heads, tokens, tokens).softmax(-1) @ v
         else:
             out = attend(q, k, v, self.attention, bias)

@@ -12,7 +12,7 @@ from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import POINTWISE, constant, made_by, op_of, operand, operands
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-# An eighth of FP16's range: real pictures may drive a layer harder than those it was measured on.
+# An eighth of FP16's range: real images may drive a layer harder than those it was measured on.
 LIMIT = 65504 / 8
 # As good as minus infinity to a softmax, and far from overflow when added to the scores.
 MASK_FLOOR = -4000.0
@@ -25,14 +25,14 @@ ALWAYS_FP32 = frozenset({"CumSum", "Exp", "Log", "Pow", "Reciprocal", "ReduceL2"
 class HalfGraph:
     model: onnx.ModelProto
     fp32_nodes: list[str]
-    """Nodes that compute on the picture and stay in fp32."""
+    """Nodes that compute on the image and stay in fp32."""
 
 
 def to_fp16(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> HalfGraph:
     """Inputs and outputs keep their types. Arithmetic on sizes and indices is never rounded."""
     editor = Editor(ir.from_proto(model))
-    from_picture = _computed_from_picture(editor.graph)
-    _clamp_masks(editor, from_picture)
+    from_image = _computed_from_image(editor.graph)
+    _clamp_masks(editor, from_image)
     every_float = _values_of_type(editor, FLOAT)
     peaks, in_int8 = _measure_peaks(editor, every_float, feeds), _int8_layers(editor.graph)
     casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
@@ -52,12 +52,12 @@ def to_fp16(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> HalfGraph:
         floats = [value for value in (*operands(node), *node.outputs) if value in every_float]
         if not floats or op_of(node) == "Shape":
             continue
-        on_picture = node.outputs[0] in from_picture and node not in in_int8
+        on_image = node.outputs[0] in from_image and node not in in_int8
         fits = all(_fits(value, peaks) for value in floats) and op_of(node) not in ALWAYS_FP32
         is_half = (
-            on_picture and fits and not any(attr.type == ir.AttributeType.GRAPH for attr in node.attributes.values())
+            on_image and fits and not any(attr.type == ir.AttributeType.GRAPH for attr in node.attributes.values())
         )
-        if on_picture and not is_half:
+        if on_image and not is_half:
             fp32_nodes.append(node.name or "")
         for index, value in enumerate(node.inputs):
             if value is not None and value in floats and (op_of(node) != "Resize" or index == 0):
@@ -102,7 +102,7 @@ def _values_of_type(editor: Editor, dtype: ir.DataType) -> set[ir.Value]:
     return {value for name, value in ir.convenience.create_value_mapping(editor.graph).items() if name in names}
 
 
-def _computed_from_picture(graph: ir.Graph) -> set[ir.Value]:
+def _computed_from_image(graph: ir.Graph) -> set[ir.Value]:
     found = set(graph.inputs)
     for node in graph:
         if op_of(node) != "Shape" and any(value in found for value in node.inputs):
@@ -121,12 +121,12 @@ def _int8_layers(graph: ir.Graph) -> set[ir.Node]:
     return found
 
 
-def _clamp_masks(editor: Editor, from_picture: set[ir.Value]) -> None:
+def _clamp_masks(editor: Editor, from_image: set[ir.Value]) -> None:
     """A mask of -1e9 would keep the whole attention in fp32, which no fused kernel takes."""
     for node in [node for node in editor.graph if op_of(node) == "Softmax"]:
         add = made_by(operand(node), "Add")
         for index, term in enumerate(operands(add) if add else ()):
-            if add and term not in from_picture:
+            if add and term not in from_image:
                 array = constant(term)
                 if array is None:
                     add.replace_input_with(index, editor.op("Max", term, editor.number(MASK_FLOOR, term)))

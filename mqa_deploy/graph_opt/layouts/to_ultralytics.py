@@ -26,9 +26,9 @@ FLOAT = ir.DataType.FLOAT
 def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int) -> onnx.ModelProto:
     editor = Editor(ir.from_proto(model))
     editor.model.metadata_props.clear()  # Ultralytics does not keep to our manifest's shapes, so nothing may rely on it
-    graph, pictures = editor.graph, editor.graph.inputs[0]
+    graph, images = editor.graph, editor.graph.inputs[0]
     distances, logits = graph.outputs
-    anchors, strides = _anchors(editor, editor.shape(pictures)[1], editor.shape(pictures)[2], manifest.strides)
+    anchors, strides = _anchors(editor, editor.shape(images)[1], editor.shape(images)[2], manifest.strides)
     near, far = (editor.slice(distances, {2: (start, 2)}) for start in (0, 2))
     first, second = editor.op("Sub", anchors, near), editor.op("Add", anchors, far)
     if manifest.head == "nms":
@@ -37,8 +37,8 @@ def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int)
             editor.op("Add", near, far),
         )
     boxes, scores = editor.op("Mul", editor.concat([first, second], 2), strides), editor.op("Sigmoid", logits)
-    assert pictures.shape is not None and logits.shape is not None
-    batch, height, width, channels = pictures.shape
+    assert images.shape is not None and logits.shape is not None
+    batch, height, width, channels = images.shape
     batch = usual_batch if manifest.fixed_canvas else batch  # Ultralytics takes a varying batch for a varying canvas
     if manifest.head == "nms":
         output = editor.transpose(editor.concat([boxes, scores], 2), (0, 2, 1))
@@ -89,12 +89,12 @@ def _top_k(editor: Editor, boxes: ir.Value, scores: ir.Value) -> ir.Value:
 
 def _take_float_input(editor: Editor, maps: ir.Value, manifest: Manifest) -> None:
     """Written as the steps that undo ours; the passes then fold both into the first convolution."""
-    pictures = editor.graph.inputs[0]
-    pictures.name = "bytes"
+    images = editor.graph.inputs[0]
+    images.name = "bytes"
     editor.graph.inputs[0] = maps
     bgr = editor.op("Gather", maps, editor.const(np.arange(manifest.channels)[::-1], np.int64), axis=1)
     nhwc = editor.op("Transpose", editor.op("Mul", bgr, editor.const(255, np.float32)), perm=list(TO_NHWC))
-    for node in pictures.consumers():
+    for node in images.consumers():
         if op_of(node) == "Shape":
             order = editor.const(TO_NHWC, np.int64)
             node.outputs[0].replace_all_uses_with(editor.op("Gather", editor.op("Shape", maps), order))

@@ -19,7 +19,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
     if reader is None or op_of(reader) != "Transpose" or not images.is_graph_input():
         return False
     if tuple(attribute(reader, "perm", ())) != TO_NCHW or not feeds_convolutions(editor, reader.outputs[0]):
-        raise Declined("the input is not a channels-last picture for a convolution")
+        raise Declined("the input is not a channels-last image for a convolution")
     batch, height, width, channels = shape = editor.shape(images)
     rows = editor.copy(node, editor.reshape(images, (batch, height, width * channels)))
     editor.replace(node.outputs[0], editor.reshape(rows, shape))

@@ -1,4 +1,4 @@
-"""The pictures and videos of one job, and the name that each has under the output folder."""
+"""The images and videos of one job, and the name that each has under the output folder."""
 
 import glob
 import os
@@ -34,7 +34,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    pictures: list[Input]
+    images: list[Input]
     videos: list[Input]
     root: str = ""
     """The deepest folder that holds them all."""
@@ -45,7 +45,7 @@ class Inputs:
 
     @property
     def files(self) -> list[Path]:
-        return [] if self.remote else [one.path for one in self.pictures + self.videos]
+        return [] if self.remote else [one.path for one in self.images + self.videos]
 
 
 def find_inputs(sources: Sequence[str], output: Path | None = None) -> Inputs:
@@ -61,8 +61,8 @@ def find_inputs(sources: Sequence[str], output: Path | None = None) -> Inputs:
     files = without_repeats(found)
     root = os.path.commonpath({absolute(file).parent for file in files})
     inputs = [Input(file, absolute(file).relative_to(root)) for file in files]
-    pictures, videos = [one for one in inputs if not is_video(one.path)], [one for one in inputs if is_video(one.path)]
-    return Inputs(pictures, videos, root, list(dict.fromkeys(problems)))
+    images, videos = [one for one in inputs if not is_video(one.path)], [one for one in inputs if is_video(one.path)]
+    return Inputs(images, videos, root, list(dict.fromkeys(problems)))
 
 
 def remote_input(video: VideoFile) -> Inputs:

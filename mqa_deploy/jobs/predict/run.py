@@ -1,4 +1,4 @@
-"""One run of a job on this machine: its pictures, and then its videos."""
+"""One run of a job on this machine: its images, and then its videos."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -7,15 +7,15 @@ from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.core.files import WriteError
 from mqa_deploy.jobs.predict.folder import OutputFolder, Saving, open_folder
 from mqa_deploy.jobs.predict.growing import Record
+from mqa_deploy.jobs.predict.images import detect_images, image_outputs, images_in, saving_images
 from mqa_deploy.jobs.predict.inputs import Input, Inputs, stamp_of
-from mqa_deploy.jobs.predict.pictures import detect_pictures, picture_outputs, pictures_in, saving_pictures
 from mqa_deploy.jobs.predict.videos import detect_video, is_finished, save_video, video_outputs
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.media.video import VideoFile
 
 
 class Run:
-    """`records` yields the JSON record of each picture and frame, once it is saved. A bad input goes to `on_error`.
+    """`records` yields the JSON record of each image and frame, once it is saved. A bad input goes to `on_error`.
 
     However the iteration ends, closing it leaves valid files.
     """
@@ -30,8 +30,8 @@ class Run:
     ) -> None:
         self._detector, self._inputs, self._saving, self._on_error = detector, inputs, saving, on_error
         self._bits = bits
-        self._pictures = [picture for file in inputs.pictures for picture in pictures_in(file)]
-        self._pictures_done = self._videos_done = 0
+        self._images = [image for file in inputs.images for image in images_in(file)]
+        self._images_done = self._videos_done = 0
         self._last_frame: Record | None = None
         self.has_begun = False
         self.step = "Starting"
@@ -41,8 +41,8 @@ class Run:
         with ExitStack() as stack:
             folder = stack.enter_context(self._open_folder(self._saving)) if self._saving else None
             self.has_begun = True
-            if self._pictures:
-                yield from self._run_pictures(folder)
+            if self._images:
+                yield from self._run_images(folder)
             for file in self._inputs.videos:
                 with self._reporting_bad_input():
                     yield from self._run_video(file, folder)
@@ -52,8 +52,8 @@ class Run:
     def how_far(self) -> str:
         """What is finished, earlier runs' work included."""
         parts = []
-        if self._pictures:
-            parts.append(f"{self._pictures_done} of {len(self._pictures)} pictures")
+        if self._images:
+            parts.append(f"{self._images_done} of {len(self._images)} images")
         if self._inputs.videos:
             parts.append(f"{self._videos_done} of {len(self._inputs.videos)} videos")
         if last := self._last_frame:
@@ -70,7 +70,7 @@ class Run:
             self._on_error(error)
 
     def _open_folder(self, saving: Saving) -> AbstractContextManager[OutputFolder]:
-        outputs = picture_outputs(self._pictures, saving)
+        outputs = image_outputs(self._images, saving)
         outputs += [name for file in self._inputs.videos for name in video_outputs(file, saving)]
         plan = {
             "--format": ",".join(sorted(set(saving.formats))),
@@ -79,21 +79,21 @@ class Run:
         }
         return open_folder(saving, outputs, self._inputs.files, plan)
 
-    def _run_pictures(self, folder: OutputFolder | None) -> Iterator[Record]:
+    def _run_images(self, folder: OutputFolder | None) -> Iterator[Record]:
         with ExitStack() as stack:
-            saver, waiting = None, self._pictures
+            saver, waiting = None, self._images
             if folder:
-                saver, finished = stack.enter_context(saving_pictures(folder, self._pictures))
-                waiting = [picture for picture in waiting if picture.key not in finished]
-            self._pictures_done = len(self._pictures) - len(waiting)
+                saver, finished = stack.enter_context(saving_images(folder, self._images))
+                waiting = [image for image in waiting if image.key not in finished]
+            self._images_done = len(self._images) - len(waiting)
             is_drawn = bool(folder and folder.saving.drawn)
-            for picture, found in detect_pictures(self._detector, waiting, self._bits, is_drawn, self._on_error):
-                record = picture.record(found)
+            for image, found in detect_images(self._detector, waiting, self._bits, is_drawn, self._on_error):
+                record = image.record(found)
                 with self._reporting_bad_input():
                     if saver:
-                        saver.save(picture, found, record)
-                    self._pictures_done += 1
-                    self.step = f"Detecting in picture {self._pictures_done} of {len(self._pictures)}"
+                        saver.save(image, found, record)
+                    self._images_done += 1
+                    self.step = f"Detecting in image {self._images_done} of {len(self._images)}"
                     yield record
 
     def _run_video(self, file: Input, folder: OutputFolder | None) -> Iterator[Record]:

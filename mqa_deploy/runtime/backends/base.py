@@ -95,7 +95,7 @@ class Backend(ABC):
 
     @property
     def best_batch(self) -> int:
-        """How many pictures it pays to give one runner."""
+        """How many images it pays to give one runner."""
         return self.manifest.max_batch
 
     @abstractmethod

@@ -18,7 +18,7 @@ Encoded = bytes | bytearray | memoryview
 
 
 def unreadable(what: str) -> DeployError:
-    return DeployError(f"{what} is damaged or not a picture; expected JPEG, PNG, WebP, TIFF, BMP, GIF or AVIF.")
+    return DeployError(f"{what} is damaged or not an image; expected JPEG, PNG, WebP, TIFF, BMP, GIF or AVIF.")
 
 
 def pages_in(file: IO[bytes], what: str) -> list[Page]:

@@ -1,4 +1,4 @@
-"""Pictures as they come -> uint8 [height, width, channels], BGR or grey."""
+"""Images as they come -> uint8 [height, width, channels], BGR or grey."""
 
 import os
 import threading
@@ -42,30 +42,30 @@ class DeviceFrame(NamedTuple):
     """DLPack's hold on the memory."""
 
 
-def path_of(picture: object) -> str | None:
-    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
+def path_of(image: object) -> str | None:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
 
-def load_image(picture: Any, channels: int = 3, rgb: bool = False, bits: int | None = None) -> np.ndarray:
+def load_image(image: Any, channels: int = 3, rgb: bool = False, bits: int | None = None) -> np.ndarray:
     """A path, encoded bytes, a PIL image or an array. `rgb` concerns arrays only: the rest know their order.
 
     `bits` is the depth of images that are stored in 16 bits and state none themselves.
     """
     check_bits(bits)
-    if isinstance(picture, np.ndarray):
-        return from_array(picture, Reading("The array", channels, bits), rgb)
-    if (path := path_of(picture)) is not None:
+    if isinstance(image, np.ndarray):
+        return from_array(image, Reading("The array", channels, bits), rgb)
+    if (path := path_of(image)) is not None:
         return _only_page(_read(path), Reading(path, channels, bits), path)
-    if isinstance(picture, Encoded):
-        return _only_page(picture, Reading("The bytes object", channels, bits))
+    if isinstance(image, Encoded):
+        return _only_page(image, Reading("The bytes object", channels, bits))
     from PIL import Image
 
-    if isinstance(picture, Image.Image):
-        with between_forks(), _PIL_LOCKS[id(picture) % len(_PIL_LOCKS)]:
-            return _current_page(picture, Reading("The PIL image", channels, bits))
+    if isinstance(image, Image.Image):
+        with between_forks(), _PIL_LOCKS[id(image) % len(_PIL_LOCKS)]:
+            return _current_page(image, Reading("The PIL image", channels, bits))
     raise DeployError(
-        f"Got a {type(picture).__name__} as a picture; expected a path, encoded bytes, a PIL image or a NumPy array."
-        + (" cv2.imread and VideoCapture.read give None when they fail." if picture is None else "")
+        f"Got a {type(image).__name__} as an image; expected a path, encoded bytes, a PIL image or a NumPy array."
+        + (" cv2.imread and VideoCapture.read give None when they fail." if image is None else "")
     )
 
 
@@ -95,7 +95,7 @@ def pages_or_errors(path: PathLike, channels: int = 3, bits: int | None = None) 
             yield error
 
 
-def picture_size(path: os.PathLike[str]) -> tuple[int, int]:
+def image_size(path: os.PathLike[str]) -> tuple[int, int]:
     """The first page's (height, width) after EXIF rotation, from the file's header alone."""
     from PIL import Image
 
@@ -106,7 +106,7 @@ def picture_size(path: os.PathLike[str]) -> tuple[int, int]:
             tags = page.tags or Image.open(file).getexif()
             is_sideways = tags.get(ORIENTATION) in (5, 6, 7, 8)
     except Exception as error:
-        raise DeployError(f"{path} is damaged or not a picture. Remove or replace it.") from error
+        raise DeployError(f"{path} is damaged or not an image. Remove or replace it.") from error
     return (page.width, page.height) if is_sideways else (page.height, page.width)
 
 
@@ -136,31 +136,31 @@ def _only_page(data: Encoded, reading: Reading, path: str | None = None) -> np.n
     return file.decode(file.pages[0], reading)
 
 
-def _current_page(picture: Any, reading: Reading) -> np.ndarray:
+def _current_page(pil_image: Any, reading: Reading) -> np.ndarray:
     """Pillow drops the low byte of 16-bit colour, and most stated depths. So a wide file is decoded afresh."""
-    if picture.format == "TIFF" and picture.mode.startswith("I;16"):
-        return _grey_tiff_page(picture, reading)
-    page = _unread_page(picture, reading.name)
+    if pil_image.format == "TIFF" and pil_image.mode.startswith("I;16"):
+        return _grey_tiff_page(pil_image, reading)
+    page = _unread_page(pil_image, reading.name)
     if page is None or not page.is_wide:
-        return from_pil(picture, reading)
-    picture.fp.seek(0)
-    return ImageFile(picture.fp.read(), reading.name).decode(page, reading)
+        return from_pil(pil_image, reading)
+    pil_image.fp.seek(0)
+    return ImageFile(pil_image.fp.read(), reading.name).decode(page, reading)
 
 
-def _grey_tiff_page(picture: Any, reading: Reading) -> np.ndarray:
+def _grey_tiff_page(pil_image: Any, reading: Reading) -> np.ndarray:
     """Pillow keeps these samples whole, which saves reading a long stack once for each page."""
-    page, is_packed = tiff_page(picture.tag_v2), picture.tag_v2.get(BITS_PER_SAMPLE) == (12,)
-    image = from_pil(picture, reading, StatedDepth(4095) if is_packed else page.depth)
+    page, is_packed = tiff_page(pil_image.tag_v2), pil_image.tag_v2.get(BITS_PER_SAMPLE) == (12,)
+    image = from_pil(pil_image, reading, StatedDepth(4095) if is_packed else page.depth)
     return 255 - image if page.is_inverted else image
 
 
-def _unread_page(picture: Any, what: str) -> Page | None:
+def _unread_page(pil_image: Any, what: str) -> Page | None:
     """The header behind a PIL image. None once its pixels are loaded, since they may have been edited."""
-    file = getattr(picture, "fp", None)
-    if file is None or getattr(file, "closed", False) or not picture.tile:
+    file = getattr(pil_image, "fp", None)
+    if file is None or getattr(file, "closed", False) or not pil_image.tile:
         return None
-    if picture.format == "TIFF":
-        return tiff_page(picture.tag_v2, picture.tag_v2.offset)
-    if picture.format in ("PNG", "PPM", "JPEG2000") and not getattr(picture, "is_animated", False):
+    if pil_image.format == "TIFF":
+        return tiff_page(pil_image.tag_v2, pil_image.tag_v2.offset)
+    if pil_image.format in ("PNG", "PPM", "JPEG2000") and not getattr(pil_image, "is_animated", False):
         return pages_in(file, what)[0]
     return None

@@ -48,19 +48,19 @@ def from_array(array: np.ndarray, reading: Reading, rgb: bool = False, depth: St
     return image if conversion is None else np.atleast_3d(cv2.cvtColor(image, conversion))
 
 
-def from_pil(picture: Any, reading: Reading, depth: StatedDepth | None = None) -> np.ndarray:
-    """The frame that `picture` is on, turned upright."""
+def from_pil(pil_image: Any, reading: Reading, depth: StatedDepth | None = None) -> np.ndarray:
+    """The frame that `pil_image` is on, turned upright."""
     from PIL import ImageOps
 
-    check_size(picture.height, picture.width, reading.name)
+    check_size(pil_image.height, pil_image.width, reading.name)
     # Pillow holds these formats' 16-bit grey in 32 bits.
-    is_wide = picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))
-    if picture.mode in ("F", "I") and not is_wide:
+    is_wide = pil_image.mode.startswith("I;16") or (pil_image.mode == "I" and pil_image.format in ("PNG", "PPM"))
+    if pil_image.mode in ("F", "I") and not is_wide:
         raise DeployError(
-            f"{reading.name} has mode {picture.mode}, whose range is unknown. Convert it to 'L' or 'RGB'."
+            f"{reading.name} has mode {pil_image.mode}, whose range is unknown. Convert it to 'L' or 'RGB'."
         )
     try:
-        upright = ImageOps.exif_transpose(picture)
+        upright = ImageOps.exif_transpose(pil_image)
         if upright.mode == "P":
             upright = upright.convert("RGBA")
         pixels = np.asarray(upright).astype(np.uint16) if is_wide else np.asarray(upright.convert("RGB"))
@@ -77,7 +77,7 @@ def _check_array(array: np.ndarray, what: str) -> None:
         )
     if array.ndim not in (2, 3):
         raise DeployError(
-            f"{what} has shape {array.shape}; expected one picture, [height, width] or [height, width, channels]. "
+            f"{what} has shape {array.shape}; expected one image, [height, width] or [height, width, channels]. "
             "Pass a batch as a list."
         )
     if array.ndim == 3 and array.shape[2] > 4:

@@ -1,4 +1,4 @@
-"""Finding the pictures and videos that a file, folder or glob names."""
+"""Finding the images and videos that a file, folder or glob names."""
 
 import glob
 import mimetypes

@@ -12,12 +12,12 @@ from mqa_deploy.core.files import write_files
 WRITABLE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 
 
-def check_picture_name(path: Path) -> None:
+def check_image_name(path: Path) -> None:
     if path.suffix.lower() not in WRITABLE_SUFFIXES:
         raise DeployError(f"The output is named {path.name}; expected a name ending in {', '.join(WRITABLE_SUFFIXES)}.")
 
 
-def encode_picture(path: Path, image: np.ndarray) -> bytes:
+def encode_image(path: Path, image: np.ndarray) -> bytes:
     """The content of a file in the format that `path` names."""
     with suppress(cv2.error):
         is_encoded, data = cv2.imencode(path.suffix.lower(), image)
@@ -27,5 +27,5 @@ def encode_picture(path: Path, image: np.ndarray) -> bytes:
     raise DeployError(f"Could not encode {path}: its format cannot hold {size} pixels. Use a PNG file.")
 
 
-def write_picture(path: Path, image: np.ndarray) -> None:
-    write_files({path: encode_picture(path, image)}, durable=False)
+def write_image(path: Path, image: np.ndarray) -> None:
+    write_files({path: encode_image(path, image)}, durable=False)

@@ -28,7 +28,7 @@ TOLERANCES = {
 
 @dataclass(frozen=True)
 class Agreement:
-    """`missing` and `extra` hold, for each picture, the indices of detections at the threshold with no partner."""
+    """`missing` and `extra` hold, for each image, the indices of detections at the threshold with no partner."""
 
     expected: int
     missing: list[np.ndarray]

@@ -25,13 +25,13 @@ class Accuracy:
     precision50: np.ndarray = field(repr=False)
     """[classes, 101]: precision at IoU 0.5 for recall 0, 0.01, ... 1; NaN for a class with no object."""
     max_det: int | None = None
-    """The most detections that a picture could have."""
+    """The most detections that an image could have."""
     capped_images: int = 0
-    """How many pictures had that many, and so may have had more."""
+    """How many images had that many, and so may have had more."""
     capped_confidence: float | None = None
-    """The highest score at which the cap cut a picture's detections short."""
+    """The highest score at which the cap cut an image's detections short."""
     unreadable: list[str] = field(default_factory=list)
-    """The pictures that were left out."""
+    """The images that were left out."""
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "precision50"}
@@ -46,7 +46,7 @@ def score(found: Sequence[Detections], truths: Sequence[Truth]) -> Accuracy:
         for (x, y, x2, y2), class_id, crowd, area in zip(*(column.tolist() for column in truth), strict=True)
     ]
     if not any(not note["iscrowd"] for note in notes):
-        raise DeployError("The pictures have no labelled objects, so there is nothing to score against.")
+        raise DeployError("The images have no labelled objects, so there is nothing to score against.")
     category_ids = list(range(1, len(names) + 1))
     rows = [row for image, one in enumerate(found, 1) for row in one.to_coco(image, category_ids)]
     library = require("faster_coco_eval")
@@ -57,7 +57,7 @@ def score(found: Sequence[Detections], truths: Sequence[Truth]) -> Accuracy:
             "annotations": [{"id": id_, **note} for id_, note in enumerate(notes, 1)],
         }
     )
-    # The evaluator cannot take an empty list; one box outside every picture scores the same.
+    # The evaluator cannot take an empty list; one box outside every image scores the same.
     rows = rows or [{"image_id": 1, "category_id": 1, "bbox": [-9, -9, 1, 1], "score": 0}]
     evaluation = library.COCOeval_faster(coco, coco.loadRes(rows), "bbox", print_function=lambda *_: None)
     evaluation.params.maxDets = [max(1, *map(len, found))]

@@ -1,4 +1,4 @@
-"""Drawing detections on a picture."""
+"""Drawing detections on an image."""
 
 import colorsys
 import shutil
@@ -31,7 +31,7 @@ def draw(image: np.ndarray, found: Detections, colour: Colour | None = None) -> 
 
 
 def write_label(canvas: np.ndarray, words: list[str], corner: tuple[int, int], ground: Colour) -> None:
-    """Black text whose bottom left is at `corner`, moved inside the picture if need be."""
+    """Black text whose bottom left is at `corner`, moved inside the image if need be."""
     ink = np.hstack([part for text in words if (part := _glyphs(text, 8 + 4 * _thickness(canvas))) is not None])
     y, x = max(corner[1] - len(ink), 0), max(min(corner[0], canvas.shape[1] - ink.shape[1]), 0)
     patch = canvas[y : y + len(ink), x : x + ink.shape[1]]

@@ -1,4 +1,4 @@
-"""What the labels say about one picture, whichever format they came in."""
+"""What the labels say about one image, whichever format they came in."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Truth(NamedTuple):
-    """One picture's labelled objects, in its pixels."""
+    """One image's labelled objects, in its pixels."""
 
     xyxy: np.ndarray
     class_id: np.ndarray

@@ -28,7 +28,7 @@ def equalise(editor: Editor, sites: list[Site], statistics: Statistics) -> dict[
     ties = Partition()
     channels: dict[ir.Value, list[Hashable]] = {}
     for site in sites:
-        for name in site.tensors if not site.is_picture else ():
+        for name in site.tensors if not site.is_image else ():
             _channels_of(editor, by_name[name], channels, ties)
     peaks: dict[Hashable, float] = defaultdict(float)
     for value, ids in channels.items():
@@ -37,7 +37,7 @@ def equalise(editor: Editor, sites: list[Site], statistics: Statistics) -> dict[
         is_pinned |= ids[0] == (value, 0) and op_of(value.producer()) in VIEW_OPS
         for channel in ids if is_pinned else ():
             ties.join(channel, FIXED)
-    for site in (site for site in sites if not site.is_picture):
+    for site in (site for site in sites if not site.is_image):
         loudest = max(statistics.ranges[name].peak.max(initial=1e-12) for name in site.tensors)
         for name in site.tensors:
             for channel, peak in zip(channels[by_name[name]], statistics.ranges[name].peak / loudest, strict=True):

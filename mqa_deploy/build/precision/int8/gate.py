@@ -1,4 +1,4 @@
-"""Deciding, on pictures that calibration has not seen, whether a quantised model is still the same detector."""
+"""Deciding, on images that calibration has not seen, whether a quantised model is still the same detector."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ MIN_RECALL = 0.93
 JACKKNIFE_FOLDS = 8
 MIN_DETECTIONS = 20
 MIN_CONF = 0.05
-DRAWN_PICTURES = 1024
+DRAWN_IMAGES = 1024
 # The median deviation of a labelled edge from the detector's, as a share of the box: measured on COCO train2017.
 LABEL_JITTER = 0.032
 
@@ -27,7 +27,7 @@ LABEL_JITTER = 0.032
 class Verdict:
     """mAP figures are in points, out of 100."""
 
-    pictures: int
+    images: int
     estimated_drop: float
     """From agreement with FP32, with no labels."""
     labelled_drop: float | None
@@ -59,7 +59,7 @@ class TooFewObjects(DeployError):
 
 
 class Gate:
-    """FP32's answers on the held-out pictures, and the labels drawn from them."""
+    """FP32's answers on the held-out images, and the labels drawn from them."""
 
     def __init__(self, reference: Detector, held_out: Dataset) -> None:
         self._held_out = held_out
@@ -67,8 +67,8 @@ class Gate:
         confident = sum(int((one.confidence > WORKING_CONF).sum()) for one in self._expected)
         if confident < MIN_DETECTIONS:
             raise TooFewObjects(
-                f"The FP32 model finds {confident} objects in the {len(held_out.images)} held-out pictures; at least "
-                f"{MIN_DETECTIONS} are needed to judge INT8 by. Give --data more pictures like those it will see: "
+                f"The FP32 model finds {confident} objects in the {len(held_out.images)} held-out images; at least "
+                f"{MIN_DETECTIONS} are needed to judge INT8 by. Give --data more images like those it will see: "
                 "blank or unrelated ones would also calibrate it wrongly."
             )
         self._truths = truths_for(held_out, self._expected) if held_out.is_labelled else None
@@ -104,7 +104,7 @@ def _draw_labels(expected: list[Detections], before_nms: list[Detections]) -> li
         votes = (pairwise_iou(kept.xyxy, voters) > 0.7) * weights + np.eye(len(kept), len(voters)) * 1e-9
         guesses.append((votes @ voters / votes.sum(axis=1, keepdims=True), kept.confidence))
     truths = []
-    for boxes, confidence in guesses * -(-DRAWN_PICTURES // len(guesses)):
+    for boxes, confidence in guesses * -(-DRAWN_IMAGES // len(guesses)):
         real = boxes[rng.random(len(boxes)) < confidence]
         spread = LABEL_JITTER * rng.lognormal(0, 1, (len(real), 1)).clip(max=6) * np.tile(real[:, 2:] - real[:, :2], 2)
         truths.append(Truth.of(real + rng.normal(0, spread.clip(min=0)), np.zeros(len(real))))
@@ -114,7 +114,7 @@ def _draw_labels(expected: list[Detections], before_nms: list[Detections]) -> li
 def _labelled_drop(
     expected: list[Detections], found: list[Detections], truths: list[Truth]
 ) -> tuple[float | None, float]:
-    """The drop and its jackknife standard error; None if there are too few labelled pictures to tell."""
+    """The drop and its jackknife standard error; None if there are too few labelled images to tell."""
     if sum(not truth.is_crowd.all() for truth in truths) < JACKKNIFE_FOLDS:
         return None, 0.0
 

@@ -38,7 +38,7 @@ def place_pairs(editor: Editor, site: Site, grid: Grid, for_tensorrt: bool) -> N
                 break
             value = operand(view)
             readers = list(value.uses())
-        cast = made_by(value, "Cast") if site.is_picture else None
+        cast = made_by(value, "Cast") if site.is_image else None
         centred = editor.op("Sub", value, shift) if grid.shift and not is_moved else value
         integers = operand(cast) if cast else editor.op("QuantizeLinear", centred, scale, zero)
         rounded = editor.op("DequantizeLinear", integers, scale, zero)

@@ -32,16 +32,16 @@ class Scheme:
 
 class Quantiser:
     def __init__(
-        self, model: onnx.ModelProto, scheme: Scheme, pictures: Iterable[np.ndarray], made_up: Iterable[np.ndarray] = ()
+        self, model: onnx.ModelProto, scheme: Scheme, images: Iterable[np.ndarray], made_up: Iterable[np.ndarray] = ()
     ) -> None:
-        """`made_up` pictures widen what the user's own `pictures` show."""
+        """`made_up` images widen what the user's own `images` show."""
         self._scheme = scheme
         editor = Editor(ir.from_proto(model))
         # For TensorRT two kinds stay in float: the first convolution, as signed 8 bits cannot hold pixels exactly,
         # and depthwise ones, whose INT8 kernels pad every channel to four.
         sites = find_sites(editor, grouped_convs=not scheme.symmetric)
-        self.sites = [site for site in sites if not (site.is_picture and scheme.symmetric)]
-        statistics = gather(ir.to_proto(editor.model), editor, self.sites, pictures, made_up)
+        self.sites = [site for site in sites if not (site.is_image and scheme.symmetric)]
+        statistics = gather(ir.to_proto(editor.model), editor, self.sites, images, made_up)
         statistics = replace(statistics, ranges=with_headroom(statistics, editor.graph))
         gains = equalise(editor, self.sites, statistics)
         self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
@@ -52,7 +52,7 @@ class Quantiser:
                 min((one.low * gain).min() for one, gain in seen),
                 max((one.high * gain).max() for one, gain in seen),
             )
-            self._ranges[site] = (0, 255) if site.is_picture else (low, max(high, 1e-6))
+            self._ranges[site] = (0, 255) if site.is_image else (low, max(high, 1e-6))
         self._rounded = {}
         for node in editor.graph:
             if moments := statistics.patches.get(node.name or ""):

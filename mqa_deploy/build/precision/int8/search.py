@@ -26,10 +26,10 @@ from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend, Placing
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from mqa_deploy.runtime.letterbox import letterboxed, place
-from mqa_deploy.runtime.media.images import picture_size
+from mqa_deploy.runtime.media.images import image_size
 
-MIN_PICTURES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
-SENSITIVITY_PICTURES = 16
+MIN_IMAGES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
+SENSITIVITY_IMAGES = 16
 COLLAGES, GENERATED_IMAGES, VARIATIONS = 32, 16, 40
 HELD_OUT = "held-out images"
 # The share of the arithmetic to keep in INT8, attempt by attempt. Below half, INT8 gains too little to be worth it.
@@ -42,16 +42,16 @@ class Quantised:
     verdicts: dict[str, Verdict]
     """By the images that were judged on. HELD_OUT is always there."""
     share: float
-    calibration_pictures: int
+    calibration_images: int
     float_convs: list[str]
 
 
-def split_pictures(dataset: Dataset) -> tuple[Dataset, Dataset]:
+def split_images(dataset: Dataset) -> tuple[Dataset, Dataset]:
     """A fixed random choice: three quarters to calibrate on, and the rest to judge by."""
     # More than can be used are read, so that a damaged one costs nothing.
     order = readable_part(dataset.subset(_shuffled(dataset.images)[: 2 * (MAX_CALIBRATION + MAX_HELD_OUT)])).images
-    if len(order) < MIN_PICTURES:
-        raise DeployError(f"--data has {len(order)} pictures; INT8 needs {MIN_PICTURES} or more, ideally 500.")
+    if len(order) < MIN_IMAGES:
+        raise DeployError(f"--data has {len(order)} images; INT8 needs {MIN_IMAGES} or more, ideally 500.")
     held_out = min(len(order) // 4, MAX_HELD_OUT)
     return dataset.subset(order[held_out:][:MAX_CALIBRATION]), _by_shape(dataset.subset(order[:held_out]))
 
@@ -71,7 +71,7 @@ def quantise_within(
     `validation` is only judged by, never calibrated on.
     """
     dataset.check_classes(manifest.names)
-    calibration, held_out = split_pictures(dataset)
+    calibration, held_out = split_images(dataset)
     with tempfile.TemporaryDirectory() as folder:
         progress("Running FP32 on the images to judge by")
         others = {"variations of them": _write_variations(held_out, manifest, Path(folder))}
@@ -96,7 +96,7 @@ def quantise_within(
                 return Quantised(quantised, verdicts, share, len(calibration.images), in_float)
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
-        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more varied pictures, or leave out --int8."
+        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more varied images, or leave out --int8."
     )
 
 
@@ -106,11 +106,11 @@ def _shuffled(paths: list[Path]) -> list[Path]:
 
 def _by_shape(dataset: Dataset) -> Dataset:
     """In order of shape, so that a candidate needs one compiled canvas at a time."""
-    return dataset.subset(sorted(dataset.images, key=lambda path: np.divide(*picture_size(path))))
+    return dataset.subset(sorted(dataset.images, key=lambda path: np.divide(*image_size(path))))
 
 
 def _write_variations(held_out: Dataset, manifest: Manifest, folder: Path) -> Dataset:
-    size = place(picture_size(held_out.images[len(held_out.images) // 2]), manifest).resized
+    size = place(image_size(held_out.images[len(held_out.images) // 2]), manifest).resized
     paths = []
     for index, image in enumerate(variations(held_out, size, VARIATIONS)):
         paths.append(folder / f"{index}.bmp")
@@ -146,14 +146,14 @@ def _calibrate(
             yield image
 
     generated = (probe_images(manifest.input_shape(size), seed) for seed in range(GENERATED_IMAGES))
-    made_up = announced(chain(collages(), generated), "made-up picture", COLLAGES + GENERATED_IMAGES)
-    quantiser = Quantiser(model, scheme, announced(given(), "picture", len(dataset.images)), made_up)
-    candidates = [*islice(given(), 3 * SENSITIVITY_PICTURES), *islice(collages(), SENSITIVITY_PICTURES)]
+    made_up = announced(chain(collages(), generated), "made-up image", COLLAGES + GENERATED_IMAGES)
+    quantiser = Quantiser(model, scheme, announced(given(), "image", len(dataset.images)), made_up)
+    candidates = [*islice(given(), 3 * SENSITIVITY_IMAGES), *islice(collages(), SENSITIVITY_IMAGES)]
     return quantiser, measure_sensitivity(quantiser, _busiest(model, candidates), progress)
 
 
-def _busiest(model: onnx.ModelProto, pictures: list[np.ndarray]) -> list[np.ndarray]:
-    """Pictures with many objects show a layer's effect soonest."""
+def _busiest(model: onnx.ModelProto, images: list[np.ndarray]) -> list[np.ndarray]:
+    """Images with many objects show a layer's effect soonest."""
     run = GraphRun(model)
-    counts = [np.count_nonzero(run({INPUT: picture})[LOGITS] > RELEVANT_LOGIT) for picture in pictures]
-    return [pictures[index] for index in np.argsort(counts)[::-1][:SENSITIVITY_PICTURES]]
+    counts = [np.count_nonzero(run({INPUT: image})[LOGITS] > RELEVANT_LOGIT) for image in images]
+    return [images[index] for index in np.argsort(counts)[::-1][:SENSITIVITY_IMAGES]]

@@ -18,15 +18,15 @@ OVERHEAD = 0.002
 NEGLIGIBLE = 0.004
 
 
-def measure_sensitivity(quantiser: Quantiser, pictures: list[np.ndarray], progress: Progress) -> dict[Site, float]:
+def measure_sensitivity(quantiser: Quantiser, images: list[np.ndarray], progress: Progress) -> dict[Site, float]:
     exact = GraphRun(quantiser.float_model)
-    references = [exact({INPUT: picture}) for picture in pictures]
+    references = [exact({INPUT: image}) for image in images]
     sensitivity = {}
     for index, site in enumerate(quantiser.sites, 1):
         progress(f"Measuring the sensitivity of layer {index} of {len(quantiser.sites)}")
         noisy = GraphRun(quantiser.with_noise_at(site))
-        pairs = zip(pictures, references, strict=True)
-        sensitivity[site] = sum(_disturbance(noisy({INPUT: picture}), reference) for picture, reference in pairs)
+        pairs = zip(images, references, strict=True)
+        sensitivity[site] = sum(_disturbance(noisy({INPUT: image}), reference) for image, reference in pairs)
     return sensitivity
 
 

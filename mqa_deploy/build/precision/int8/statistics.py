@@ -1,4 +1,4 @@
-"""What calibration pictures do to the float graph, gathered in memory that does not grow with their number."""
+"""What calibration images do to the float graph, gathered in memory that does not grow with their number."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from mqa_deploy.core.manifest import INPUT
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import attribute, operand
 
-PATCHES_PER_PICTURE = 256
+PATCHES_PER_IMAGE = 256
 # Correlations are kept within blocks of this many inputs, which bounds their size for the widest layers.
 BLOCK = 1152
 
@@ -49,13 +49,13 @@ class PatchMoments:
     def add(self, maps: np.ndarray, rng: np.random.Generator) -> None:
         height, width = maps.shape[2:]
         taps = [
-            rng.integers(side, size=(PATCHES_PER_PICTURE, 1)) + (np.arange(kernel) - kernel // 2) * dilation
+            rng.integers(side, size=(PATCHES_PER_IMAGE, 1)) + (np.arange(kernel) - kernel // 2) * dilation
             for side, kernel, dilation in zip((height, width), self._kernel, self._dilations, strict=True)
         ]
         rows, columns = taps[0][:, :, None], taps[1][:, None, :]
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
         patches = maps[0][:, rows.clip(0, height - 1), columns.clip(0, width - 1)] * inside
-        patches = patches.transpose(1, 0, 2, 3).reshape(PATCHES_PER_PICTURE, -1)
+        patches = patches.transpose(1, 0, 2, 3).reshape(PATCHES_PER_IMAGE, -1)
         self._count, self._sum = self._count + len(patches), self._sum + patches.sum(axis=0)
         for block, products in zip(self.blocks, self._products, strict=True):
             part = np.ascontiguousarray(patches[:, block])
@@ -76,7 +76,7 @@ class Statistics:
     patches: dict[str, PatchMoments]
     """By the convolution's name."""
     given_highs: dict[str, np.ndarray]
-    """Each channel's maximum on the user's own pictures."""
+    """Each channel's maximum on the user's own images."""
 
 
 def gather(
@@ -96,9 +96,9 @@ def gather(
     }
     run, rng = GraphRun(model, tensors), np.random.default_rng(0)
 
-    def observe(pictures: Iterable[np.ndarray]) -> None:
-        for picture in pictures:
-            found = run({INPUT: picture})
+    def observe(images: Iterable[np.ndarray]) -> None:
+        for image in images:
+            found = run({INPUT: image})
             for name, seen in ranges.items():
                 seen.add(found[name])
             for moments in patches.values():

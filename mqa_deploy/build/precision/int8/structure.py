@@ -22,7 +22,7 @@ class Site:
     convs: tuple[str, ...]
     share: float
     """Of all the convolutions' arithmetic."""
-    is_picture: bool
+    is_image: bool
     is_zero_padded: bool
     """Whether a reader pads it, and so needs 0 to mean 0."""
 
@@ -105,7 +105,7 @@ def find_sites(editor: Editor, grouped_convs: bool = True) -> list[Site]:
                 is_zero_padded=any(
                     any(attribute(node, "pads", ())) or "SAME" in attribute(node, "auto_pad", "") for node in readers
                 ),
-                is_picture=all(_holds_pixels(value) for value in values),
+                is_image=all(_holds_pixels(value) for value in values),
             )
         )
     return sites
