@@ -17,8 +17,8 @@ from mqa_deploy import DeployError, Detector
 from mqa_deploy.cli import explained
 from mqa_deploy.measure.any_model import as_backend
 from mqa_deploy.measure.bench import StageClock
-from mqa_deploy.runtime.backends import Backend, Placing
-from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
+from mqa_deploy.runtime.backends import Backend, DeviceOptions
+from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream, call
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.media.images import load_image
@@ -49,14 +49,16 @@ class RecordedNetwork:
 def replaying(model: Backend, frame: np.ndarray) -> CudaBackend:
     images, gpu = letterboxed(frame, model.manifest), Gpu()
     outputs, shape = model.infer(images), model.manifest.input_shape(images.shape[1:3])
-    return CudaBackend(model.manifest, gpu, [Profile(shape, shape, lambda: RecordedNetwork(gpu, outputs))], "replay")
+    return CudaBackend(
+        model.manifest, gpu, [ShapeProfile(shape, shape, lambda: RecordedNetwork(gpu, outputs))], "replay"
+    )
 
 
 def main(checkpoint: Path, image: Path) -> None:
     from ultralytics import YOLO
 
     frame = cv2.resize(load_image(image), (1920, 1080))
-    clock = StageClock(replaying(as_backend(checkpoint, Placing()), frame))
+    clock = StageClock(replaying(as_backend(checkpoint, DeviceOptions()), frame))
     detect, speeds = Detector(clock), []
     peer: Any = YOLO(checkpoint)
     for _ in range(ROUNDS):

@@ -104,12 +104,12 @@ def machine() -> str:
     import openvino
     import ultralytics
 
-    from mqa_deploy.runtime.backends import Placing
+    from mqa_deploy.runtime.backends import DeviceOptions
     from mqa_deploy.runtime.backends.onnxruntime import ort
 
     cpu = openvino.Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
     libraries = f"OpenVINO {openvino.__version__.partition('-')[0]}, ONNX Runtime {ort.__version__}"
-    return f"{Placing().cores} cores of an {cpu}; Ultralytics {ultralytics.__version__}, {libraries}"
+    return f"{DeviceOptions().cores} cores of an {cpu}; Ultralytics {ultralytics.__version__}, {libraries}"
 
 
 def scaled_up(scale: str) -> Path:

@@ -24,7 +24,7 @@ from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.pipeline import example_feeds
 from mqa_deploy.graph_opt.targets import PASSES
 from mqa_deploy.models.graft import Plan, graft
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import open_session
 from mqa_deploy.targets.tensorrt.builder import Builder
 
@@ -34,7 +34,7 @@ PAGE = Path("docs/optimiser.md")
 def runner(model: onnx.ModelProto, target: str) -> Callable[[], Any]:
     (feed,) = example_feeds(model)
     if target == "onnxruntime":
-        return partial(open_session(model.SerializeToString(), Placing()).run, None, feed)
+        return partial(open_session(model.SerializeToString(), DeviceOptions()).run, None, feed)
     request = ov.compile_model(ov.convert_model(io.BytesIO(model.SerializeToString())), "CPU").create_infer_request()
     return partial(request.infer, feed, share_inputs=True, share_outputs=True)
 

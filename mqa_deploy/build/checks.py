@@ -18,7 +18,7 @@ from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend
 from mqa_deploy.runtime.backends.base import Outputs
-from mqa_deploy.runtime.letterbox import place
+from mqa_deploy.runtime.letterbox import plan_letterbox
 
 # Root-mean-square error over the outputs' spread. Sound engines measure a third of these or less.
 # "int8" compares an engine with its own Q/DQ graph, where one flipped rounding spreads like quantisation noise.
@@ -27,10 +27,10 @@ ALLOWED_ERROR = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.15, "int8": 0.35}
 
 def probe_feeds(manifest: Manifest) -> list[Tensors]:
     """Full, wide and tall canvases, and a full batch."""
-    canvases = list(dict.fromkeys(place(size, manifest).canvas for size in (manifest.imgsz, (9, 16), (4, 3))))
+    canvases = list(dict.fromkeys(plan_letterbox(size, manifest).canvas for size in (manifest.imgsz, (9, 16), (4, 3))))
     shapes = [manifest.input_shape(canvas) for canvas in canvases]
     if manifest.max_batch > 1:
-        shapes.append(manifest.input_shape(place((1, 4), manifest).canvas, manifest.max_batch))
+        shapes.append(manifest.input_shape(plan_letterbox((1, 4), manifest).canvas, manifest.max_batch))
     return [{INPUT: probe_images(shape)} for shape in shapes]
 
 

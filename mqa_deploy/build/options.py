@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
-from mqa_deploy.runtime.letterbox import place
+from mqa_deploy.runtime.letterbox import plan_letterbox
 
 ShapeRange = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
@@ -26,7 +26,7 @@ def shape_ranges(manifest: Manifest, options: TensorRTOptions) -> list[ShapeRang
     """(min, opt, max) for each profile. A fixed canvas runs fewer kernels; the last profile serves all the rest."""
     if options.dla is not None and (not manifest.fixed_canvas or manifest.max_batch > 1):
         raise DeployError("A DLA needs fixed shapes. Export with --imgsz HxW and a batch of 1.")
-    tuned = list(dict.fromkeys(options.profiles or [place((9, 16), manifest).canvas]))
+    tuned = list(dict.fromkeys(options.profiles or [plan_letterbox((9, 16), manifest).canvas]))
     for canvas in tuned:
         manifest.check_canvas(canvas)
     bounds = [(canvas, canvas) for canvas in tuned]

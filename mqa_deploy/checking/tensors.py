@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from mqa_deploy.core.onnx_files import copy_of
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import open_session, ort
 
 FP32_TOLERANCE = 1e-4
@@ -47,7 +47,7 @@ class GraphRun:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if extra:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session: Any = open_session(model.SerializeToString(), Placing(), options)
+        self._session: Any = open_session(model.SerializeToString(), DeviceOptions(), options)
         self._names = [output.name for output in model.graph.output]
 
     def __call__(self, feeds: Tensors) -> Tensors:

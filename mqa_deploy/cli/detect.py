@@ -18,8 +18,8 @@ from mqa_deploy.core.errors import DeployError
 if TYPE_CHECKING:
     from mqa_deploy.jobs.predict.folder import Saving
     from mqa_deploy.jobs.predict.inputs import Inputs
-    from mqa_deploy.jobs.predict.run import Run
-    from mqa_deploy.jobs.ray_predict import Outcome
+    from mqa_deploy.jobs.predict.run import PredictRun
+    from mqa_deploy.jobs.ray_predict import RayProgress
 
 LOCAL_RAY = "local"
 
@@ -103,7 +103,7 @@ def _find_inputs(sources: list[str], folder: Path | None) -> "Inputs | None":
 
 
 def _run_here(model: Path, inputs: "Inputs", saving: "Saving | None", options: dict[str, Any], as_json: bool) -> int:
-    from mqa_deploy.jobs.predict.run import Run
+    from mqa_deploy.jobs.predict.run import PredictRun
     from mqa_deploy.runtime import Detector
     from mqa_deploy.runtime.media.video import VideoShortfall
 
@@ -111,7 +111,7 @@ def _run_here(model: Path, inputs: "Inputs", saving: "Saving | None", options: d
     tally = _Tally(options["max_det"])
     with Detector(model, **options) as detector:
         start = time.perf_counter()
-        run = Run(detector, inputs, saving, tally.add_failure, options["bits"])
+        run = PredictRun(detector, inputs, saving, tally.add_failure, options["bits"])
         with _saying_how_far(run, saving), progress() as show, closing(run.records()) as records:
             for record in records:
                 show(run.step)
@@ -144,11 +144,11 @@ def _run_live(model: Path, source: str, options: dict[str, Any], as_json: bool) 
 
 
 def _run_on_ray(model: Path, inputs: "Inputs", saving: "Saving", address: str, options: dict[str, Any]) -> int:
-    from mqa_deploy.jobs.ray_predict import Outcome, predict_on_ray
+    from mqa_deploy.jobs.ray_predict import RayProgress, predict_on_ray
 
     if inputs.videos:
         raise DeployError(f"--ray takes images only, and {inputs.videos[0].path} is a video. Run videos without it.")
-    outcome, cluster = Outcome(), None if address == LOCAL_RAY else address
+    outcome, cluster = RayProgress(), None if address == LOCAL_RAY else address
     with _saying_how_far(outcome, saving):
         predict_on_ray(model, inputs.files, saving, cluster, options, outcome)
     for error in outcome.errors:
@@ -160,7 +160,7 @@ def _run_on_ray(model: Path, inputs: "Inputs", saving: "Saving", address: str, o
 
 
 @contextmanager
-def _saying_how_far(work: "Run | Outcome", saving: "Saving | None") -> Iterator[None]:
+def _saying_how_far(work: "PredictRun | RayProgress", saving: "Saving | None") -> Iterator[None]:
     """Whatever stops the work early: a signal, a full disk, a closed pipe or a failed GPU."""
     try:
         yield

@@ -41,7 +41,7 @@ def val(
     from mqa_deploy.measure.plots import check_plot_name, plot_precision_recall
     from mqa_deploy.measure.val import validate
     from mqa_deploy.runtime import Detector
-    from mqa_deploy.runtime.backends import Placing
+    from mqa_deploy.runtime.backends import DeviceOptions
 
     if split != "val" and data.suffix.lower() not in (".yaml", ".yml"):
         raise DeployError(
@@ -51,7 +51,7 @@ def val(
     if plot:
         check_plot_name(plot)
     with progress() as step:
-        backend = as_backend(model, Placing(word(device), threads), code or (), word(head), parse_size(imgsz))  # type: ignore[arg-type]
+        backend = as_backend(model, DeviceOptions(word(device), threads), code or (), word(head), parse_size(imgsz))  # type: ignore[arg-type]
         dataset = load_dataset(data, split, annotations, backend.manifest.names, bits)
         with Detector(backend, canvas=parse_canvas(canvas) if canvas else None, bits=dataset.bits) as detector:
             for output in filter(None, (json_file, plot)):
@@ -118,11 +118,11 @@ def bench(
 ) -> None:
     """Latency from frame to boxes, throughput, peak memory and start-up."""
     from mqa_deploy.measure.bench import bench
-    from mqa_deploy.runtime.backends import Placing
+    from mqa_deploy.runtime.backends import DeviceOptions
 
     _check_report(json_file, *models, *filter(None, [image]))
     with progress() as step:
-        results = bench(models, _frame(image, size), Placing(word(device), threads), frames, step)
+        results = bench(models, _frame(image, size), DeviceOptions(word(device), threads), frames, step)
     stages = [
         (one.model, stage, *(f"{ms:.2f}" for ms in ranks.values()))
         for one in results
@@ -155,10 +155,10 @@ def profile(
 ) -> None:
     """Time by layer, by kind and by block, as the backend measures it."""
     from mqa_deploy.measure.profile import profile
-    from mqa_deploy.runtime.backends import Placing, open_backend
+    from mqa_deploy.runtime.backends import DeviceOptions, open_backend
 
     _check_report(json_file, model, *filter(None, [image]))
-    found = profile(open_backend(model, Placing(word(device), threads)), _frame(image, size))
+    found = profile(open_backend(model, DeviceOptions(word(device), threads)), _frame(image, size))
     total = sum(found.blocks.values())
     table(("Layer", "Kind", "ms"), [(name, kind, f"{ms:.3f}") for name, kind, ms in found.layers[:top]])
     for title, times in (("Kind", found.kinds), ("Block", found.blocks)):

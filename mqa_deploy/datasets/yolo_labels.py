@@ -8,13 +8,13 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.datasets.text import read_lines
 
-Row = tuple[float, ...]
+LabelRow = tuple[float, ...]
 BOX_ROW_LENGTH = 5
 
 
 def read_yolo_labels(path: Path, classes: int, keypoint_numbers: int = 0) -> tuple[list[int], np.ndarray]:
     """Class indices, and corners as fractions of the image. A polygon counts as its bounding box."""
-    rows: dict[Row, None] = {}  # a repeated row is one object, as in Ultralytics
+    rows: dict[LabelRow, None] = {}  # a repeated row is one object, as in Ultralytics
     for number, line in enumerate(read_lines(path), 1):
         text = line.partition("#")[0].strip()
         if not text.strip(",; \t"):
@@ -28,7 +28,7 @@ def read_yolo_labels(path: Path, classes: int, keypoint_numbers: int = 0) -> tup
     return [int(row[0]) for row in rows], np.reshape([_corners(row[1:]) for row in rows], (-1, 4))
 
 
-def _numbers(text: str, where: str) -> Row:
+def _numbers(text: str, where: str) -> LabelRow:
     if re.search(r"\d,\d", text) and "." not in text:
         raise DeployError(f"{where}: the numbers have decimal commas; expected points, as in 0.5.")
     try:
@@ -37,7 +37,7 @@ def _numbers(text: str, where: str) -> Row:
         raise DeployError(f"{where}: expected numbers only: class x y width height.") from None
 
 
-def _check_row(row: Row, classes: int, where: str) -> None:
+def _check_row(row: LabelRow, classes: int, where: str) -> None:
     if len(row) < BOX_ROW_LENGTH or len(row) % 2 == 0:
         raise DeployError(f"{where}: found {len(row)} numbers; expected class x y width height, or a polygon.")
     if not row[0].is_integer() or not 0 <= row[0] < classes:
@@ -46,7 +46,7 @@ def _check_row(row: Row, classes: int, where: str) -> None:
         raise DeployError(f"{where}: expected fractions from 0 to 1. Divide pixels by the image's size.")
 
 
-def _corners(numbers: Row) -> np.ndarray:
+def _corners(numbers: LabelRow) -> np.ndarray:
     points = np.reshape(numbers, (-1, 2))
     if len(points) > 2:
         return np.concatenate([points.min(axis=0), points.max(axis=0)])

@@ -78,11 +78,11 @@ def _openvino() -> str:
 
 def _onnxruntime(device: str) -> str:
     """Only starting a session shows whether a provider works."""
-    from mqa_deploy.runtime.backends import Placing
+    from mqa_deploy.runtime.backends import DeviceOptions
     from mqa_deploy.runtime.backends.onnxruntime import open_session, ort
 
     sample = importlib.import_module("onnxruntime.datasets").get_example("sigmoid.onnx")
-    open_session(sample, Placing(device))
+    open_session(sample, DeviceOptions(device))
     return f"onnxruntime {ort.__version__}"
 
 

@@ -16,7 +16,7 @@ from mqa_deploy.doctor import toy_network
 from mqa_deploy.measure.bench import StageClock
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import TensorRTEngine, kind_of
-from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.tasks.verdict import compare_detections
@@ -41,12 +41,12 @@ class Subject:
         if self.engine is None:
             return toy_network.open_on_gpu(self.fast)
         if kind_of(self.engine) == "cpu":
-            return open_backend(self.engine, Placing())
-        return open_tensorrt(TensorRTEngine.load(self.engine), Placing(), self.engine.name, self.fast)
+            return open_backend(self.engine, DeviceOptions())
+        return open_tensorrt(TensorRTEngine.load(self.engine), DeviceOptions(), self.engine.name, self.fast)
 
 
 def matches_reference(subject: Subject) -> str:
-    reference = toy_network.NumpyBackend() if subject.engine is None else open_backend(ONNX, Placing())
+    reference = toy_network.NumpyBackend() if subject.engine is None else open_backend(ONNX, DeviceOptions())
     backend = subject.open()
     agreement = _require_agreement(_one_by_one(reference), _one_by_one(backend), backend)
     return f"{agreement} from {reference.description}"

@@ -35,14 +35,14 @@ PLAIN_CHECKS: dict[str, Check] = {**CPU_CHECKS, "GPU frames": checks.gpu_frames}
 FAST_CHECKS: dict[str, Check] = {**PLAIN_CHECKS, "same as plain": checks.matches_plain_path}
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     subject: str
     check: str
     outcome: str
     detail: str
 
 
-def self_test(device: str | None = None, progress: Progress = silent) -> Iterator[Result]:
+def self_test(device: str | None = None, progress: Progress = silent) -> Iterator[CheckResult]:
     """Tests the GPU if there is one, and otherwise the CPU. `device`, "cuda" or "cpu", insists on one of them.
 
     Every check runs in a process of its own, so that a crash or a broken CUDA context cannot stop the next.
@@ -54,34 +54,36 @@ def self_test(device: str | None = None, progress: Progress = silent) -> Iterato
         folder = Path(scratch)
         if device == "cpu" or (device is None and gpu is None):
             if device is None:
-                yield Result("GPU", "", NOT_RUN, f"{why_no_gpu}. Only cpu engines are tested.")
+                yield CheckResult("GPU", "", NOT_RUN, f"{why_no_gpu}. Only cpu engines are tested.")
             yield from _test_engines(folder, "cpu", progress)
         elif gpu is None:
-            yield Result("GPU", "", FAILED, f"{why_no_gpu}.")
+            yield CheckResult("GPU", "", FAILED, f"{why_no_gpu}.")
         else:
             yield from _test_both_paths("CUDA layer", None, progress)
             problems = [problem for name in TITLES if (problem := import_problem(name))]
             if any(map(find_library, TITLES)):
                 yield from _test_engines(folder, "tensorrt", progress)
             elif problems:
-                yield Result("TensorRT", "", FAILED, f"Found {problems[0]}.")
+                yield CheckResult("TensorRT", "", FAILED, f"Found {problems[0]}.")
             else:
-                yield Result("TensorRT", "", NOT_RUN, "Found no TensorRT. Only the CUDA layer is tested.")
+                yield CheckResult("TensorRT", "", NOT_RUN, "Found no TensorRT. Only the CUDA layer is tested.")
 
 
-def _test_engines(folder: Path, target: str, progress: Progress) -> Iterator[Result]:
+def _test_engines(folder: Path, target: str, progress: Progress) -> Iterator[CheckResult]:
     on_gpu = target == "tensorrt"
     needed = (*BUILD_MODULES, "polygraphy" if on_gpu else "openvino")
     if missing := [name for name in needed if find_spec(name) is None]:
         advice = f"To test engines too, run: {install_command('tensorrt' if on_gpu else 'cpu')}"
-        yield Result("TensorRT" if on_gpu else "cpu", "", NOT_RUN, f"Building needs {', '.join(missing)}. {advice}")
+        yield CheckResult(
+            "TensorRT" if on_gpu else "cpu", "", NOT_RUN, f"Building needs {', '.join(missing)}. {advice}"
+        )
         return
     for precision in ("fp16" if on_gpu else None, "int8"):
         name = f"{'TensorRT' if on_gpu else 'cpu'} {precision or 'float'}"
         engine = folder / f"{precision or 'float'}{'.engine' if on_gpu else '.cpu'}"
         yield _run(name, "build", progress, BUILD_SECONDS, _build, engine, target, precision)
         if not engine.exists():
-            yield Result(name, "all others", NOT_RUN, "There is no engine to check.")
+            yield CheckResult(name, "all others", NOT_RUN, "There is no engine to check.")
         elif on_gpu:
             yield from _test_both_paths(name, engine, progress)
         else:
@@ -89,19 +91,21 @@ def _test_engines(folder: Path, target: str, progress: Progress) -> Iterator[Res
                 yield _run(name, title, progress, CHECK_SECONDS, check, Subject(engine))
 
 
-def _test_both_paths(name: str, engine: Path | None, progress: Progress) -> Iterator[Result]:
+def _test_both_paths(name: str, engine: Path | None, progress: Progress) -> Iterator[CheckResult]:
     for title, check in PLAIN_CHECKS.items():
         yield _run(f"{name}, plain", title, progress, CHECK_SECONDS, check, Subject(engine, fast=False))
     for title, check in FAST_CHECKS.items():
         yield _run(f"{name}, fast", title, progress, CHECK_SECONDS, check, Subject(engine, fast=True))
 
 
-def _run(name: str, title: str, progress: Progress, seconds: int, check: Callable[..., str], *inputs: Any) -> Result:
+def _run(
+    name: str, title: str, progress: Progress, seconds: int, check: Callable[..., str], *inputs: Any
+) -> CheckResult:
     progress(f"Testing {name}: {title}")
     try:
-        return Result(name, title, PASSED, call_isolated(check, *inputs, timeout=seconds))
+        return CheckResult(name, title, PASSED, call_isolated(check, *inputs, timeout=seconds))
     except DeployError as error:
-        return Result(name, title, FAILED, str(error))
+        return CheckResult(name, title, FAILED, str(error))
 
 
 def _build(engine: Path, target: str, precision: str | None) -> str:

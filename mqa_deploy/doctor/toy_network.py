@@ -11,7 +11,7 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends.base import Backend, Outputs, Runner
-from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
+from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
@@ -45,7 +45,7 @@ class ToyNetwork:
 
 def open_on_gpu(fast: bool) -> CudaBackend:
     gpu, shape = Gpu(), MANIFEST.input_shape
-    profile = Profile(shape((32, 32)), shape(MANIFEST.imgsz, MANIFEST.max_batch), lambda: ToyNetwork(gpu))
+    profile = ShapeProfile(shape((32, 32)), shape(MANIFEST.imgsz, MANIFEST.max_batch), lambda: ToyNetwork(gpu))
     return CudaBackend(MANIFEST, gpu, [profile], f"a toy network on {gpu.name}", fast)
 
 

@@ -13,10 +13,10 @@ from mqa_deploy.core.manifest import INPUT, Canvas, Head, Manifest
 from mqa_deploy.export.exporter import describe
 from mqa_deploy.export.loading.checkpoint import Checkpoint
 from mqa_deploy.export.loading.unused_weights import check_weights_are_used
-from mqa_deploy.export.network import Network
+from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.export.trace import trace
 from mqa_deploy.graph_opt.simplify import simplify
-from mqa_deploy.runtime.backends.base import Backend, Outputs, Placing, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, Outputs, Runner
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
 from mqa_deploy.runtime.tasks.decode import Candidates
 
@@ -24,7 +24,7 @@ from mqa_deploy.runtime.tasks.decode import Candidates
 class TorchRunner(Runner):
     """Boxes are decoded by the model's own code, so that a comparison also tests ours."""
 
-    def __init__(self, manifest: Manifest, network: Network, lock: Lock, shape: tuple[int, ...]) -> None:
+    def __init__(self, manifest: Manifest, network: RawOutputModel, lock: Lock, shape: tuple[int, ...]) -> None:
         super().__init__(manifest)
         self.images, self._network, self._lock = np.empty(shape, np.uint8), network, lock
 
@@ -42,19 +42,19 @@ class TorchBackend(Backend):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        placing: Placing,
+        device_options: DeviceOptions,
         head: Head | None = None,
         imgsz: int | Canvas | None = None,
         allow_unused_weights: bool = False,
     ) -> None:
-        if placing.gpu is not None:
+        if device_options.gpu is not None:
             raise DeployError(
-                f"A checkpoint is run on the CPU only, as the reference. Leave out --device {placing.device}."
+                f"A checkpoint is run on the CPU only, as the reference. Leave out --device {device_options.device}."
             )
-        if threads := placing.library_threads:
+        if threads := device_options.library_threads:
             torch.set_num_threads(threads)
         self.manifest, _ = describe(checkpoint, head, imgsz)
-        self.network, self._lock = Network(checkpoint, self.manifest.head), Lock()
+        self.network, self._lock = RawOutputModel(checkpoint, self.manifest.head), Lock()
         for note in check_weights_are_used(checkpoint, allow_unused_weights):
             warnings.warn(note, stacklevel=2)
         self.description = f"PyTorch {torch.__version__} on cpu, fp32"

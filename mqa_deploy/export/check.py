@@ -12,7 +12,7 @@ from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, first_divergen
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest, canvas_text
 from mqa_deploy.export.coverage import InputShape
-from mqa_deploy.export.network import Network
+from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.export.trace import WithTaps, trace
 from mqa_deploy.runtime.tasks.decode import anchor_grid, decode
 
@@ -22,7 +22,7 @@ class Mismatch(NamedTuple):
     symptom: str
 
 
-class Comparison(NamedTuple):
+class CheckedShapes(NamedTuple):
     mismatch: Mismatch | None
     """The first one found, at which the comparison stopped."""
     worst_error: float
@@ -40,10 +40,10 @@ def images_to_check(shapes: list[InputShape]) -> Iterator[np.ndarray]:
 class Reference:
     """The model in PyTorch, against which graphs are compared."""
 
-    def __init__(self, network: Network, manifest: Manifest) -> None:
+    def __init__(self, network: RawOutputModel, manifest: Manifest) -> None:
         self._network, self._manifest = network, manifest
 
-    def compare(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> Comparison:
+    def compare(self, model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> CheckedShapes:
         run, worst, shapes, unanswered = _open(model), 0.0, [], []
         for images in batches:
             canvas = images.shape[1:3]
@@ -56,13 +56,13 @@ class Reference:
                     unanswered.append(canvas)
                     continue
                 symptom = f"PyTorch itself fails with {type(error).__name__}: {brief(error)}"
-                return Comparison(Mismatch(images, symptom), worst, [], [])
+                return CheckedShapes(Mismatch(images, symptom), worst, [], [])
             difference, symptom = _difference(run, images, expected)
             if difference > FP32_TOLERANCE:
-                return Comparison(Mismatch(images, symptom), difference, [], [])
+                return CheckedShapes(Mismatch(images, symptom), difference, [], [])
             worst = max(worst, difference)
             shapes.append(images.shape)
-        return Comparison(None, worst, list(dict.fromkeys(shapes)), unanswered)
+        return CheckedShapes(None, worst, list(dict.fromkeys(shapes)), unanswered)
 
     def first_diverging_layer(self, traced_at: Canvas, images: np.ndarray) -> str | None:
         try:

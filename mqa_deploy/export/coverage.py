@@ -20,7 +20,7 @@ from mqa_deploy.runtime.letterbox import common_canvases
 InputShape = tuple[int, int, int, int]
 Sizes = tuple[int, int, int]
 """(batch, height, width)"""
-Outcome = tuple[float, ...] | None
+FrozenSizes = tuple[float, ...] | None
 """The values of a trace's frozen sizes at one input shape, if they are known."""
 
 
@@ -47,7 +47,7 @@ def _off_the_traced_path(manifest: Manifest, traced: Trace) -> list[Sizes]:
     valid, own = list(manifest.valid_shapes), set(manifest.canvases())
     outcomes = {} if traced.froze_others else _outcomes(traced, valid)
     as_traced, chosen = tuple(traced.frozen_sizes.values()), []
-    by_path: dict[tuple[int, Outcome], list[Sizes]] = defaultdict(list)
+    by_path: dict[tuple[int, FrozenSizes], list[Sizes]] = defaultdict(list)
     for sizes in valid:
         outcome = outcomes.get(sizes)
         if outcome != as_traced and sizes[0] == 1:
@@ -58,11 +58,11 @@ def _off_the_traced_path(manifest: Manifest, traced: Trace) -> list[Sizes]:
     return chosen + [min(group, key=lambda one: (one[1:] not in own, one[1] * one[2])) for group in by_path.values()]
 
 
-def _outcomes(traced: Trace, valid: list[Sizes]) -> dict[Sizes, Outcome]:
+def _outcomes(traced: Trace, valid: list[Sizes]) -> dict[Sizes, FrozenSizes]:
     """Worked out by shape analysis, without running anything. Shapes at which the trace cannot run are left out."""
     graph = Editor(ir.from_proto(traced.with_frozen_sizes)).graph  # which has its constants as initializers
     outputs = [value for value in graph.outputs if value.name in traced.frozen_sizes]
-    outcomes: dict[Sizes, Outcome] = {}
+    outcomes: dict[Sizes, FrozenSizes] = {}
     for start in range(0, len(valid), MAX_LISTED):
         shapes = Shapes(graph, listed(graph.inputs[0], np.array(valid[start : start + MAX_LISTED])))
         input_shape, contents = shapes[graph.inputs[0]].shape, [shapes[value].content for value in outputs]

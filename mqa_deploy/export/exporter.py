@@ -17,11 +17,11 @@ from mqa_deploy.core.files import PathLike, check_output, sha256
 from mqa_deploy.core.manifest import INPUT, MAX_BATCH, MAX_SIDE, Canvas, Head, Manifest, canvas_text
 from mqa_deploy.core.onnx_files import save_onnx, write_manifest
 from mqa_deploy.core.progress import Progress, silent
-from mqa_deploy.export.check import Comparison, Mismatch, Reference, images_to_check
+from mqa_deploy.export.check import CheckedShapes, Mismatch, Reference, images_to_check
 from mqa_deploy.export.coverage import InputShape, shapes_to_check
 from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.loading.unused_weights import check_weights_are_used
-from mqa_deploy.export.network import Network
+from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.export.trace import Trace, trace
 from mqa_deploy.graph_opt import rewrite
 from mqa_deploy.graph_opt.editor import PassReport
@@ -144,7 +144,7 @@ def to_onnx(
 ) -> Exported:
     """With `any_shape`, the optimiser may not rely on the manifest's valid shapes: the file will be given others."""
     manifest, notes = describe(checkpoint, head, imgsz, batch)
-    network = Network(checkpoint, manifest.head)
+    network = RawOutputModel(checkpoint, manifest.head)
     notes += check_weights_are_used(checkpoint, allow_unused_weights)
     reference, failures = Reference(network, manifest), []
     for canvas in _canvases_to_trace(network, manifest):
@@ -179,7 +179,7 @@ def _refuse_frozen_data(traced: Trace) -> None:
         )
 
 
-def _unanswered_note(found: Comparison) -> list[str]:
+def _unanswered_note(found: CheckedShapes) -> list[str]:
     if not found.unanswered:
         return []
     canvases = list(dict.fromkeys(found.unanswered))
@@ -189,7 +189,7 @@ def _unanswered_note(found: Comparison) -> list[str]:
     ]
 
 
-def _canvases_to_trace(network: Network, manifest: Manifest) -> list[Canvas]:
+def _canvases_to_trace(network: RawOutputModel, manifest: Manifest) -> list[Canvas]:
     """First one whose maps no usual window divides, so that an `if` around the padding is traced with it."""
     if manifest.fixed_canvas:
         return [manifest.imgsz]

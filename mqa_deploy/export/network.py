@@ -19,7 +19,7 @@ def _undecoded(predictions: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
     return predictions["boxes"][:, :4]
 
 
-class Network(nn.Module):
+class RawOutputModel(nn.Module):
     """[B, H, W, C] uint8 -> box distances [B, anchors, 4] and class logits [B, anchors, classes]."""
 
     bgr_to_rgb: Tensor

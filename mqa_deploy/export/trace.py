@@ -16,7 +16,7 @@ from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest
 from mqa_deploy.core.onnx_files import copy_of
 from mqa_deploy.export.frozen_values import FrozenValues, SourceLine
-from mqa_deploy.export.network import Network
+from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.runtime.tasks.decode import anchor_grid
 
 # 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
@@ -40,7 +40,7 @@ class Trace(NamedTuple):
 class WithTaps(nn.Module):
     """Returns every layer's output after the network's own."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: RawOutputModel) -> None:
         super().__init__()
         self.network = network
         self.eval()

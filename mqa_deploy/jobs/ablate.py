@@ -25,7 +25,7 @@ from mqa_deploy.models.graft import Grafted, Plan, graft
 from mqa_deploy.models.guards import SETTINGS_TO_REPEAT
 from mqa_deploy.models.train import RECIPE, resume, train, usual_frozen_epochs
 from mqa_deploy.runtime import Detector
-from mqa_deploy.runtime.letterbox import place
+from mqa_deploy.runtime.letterbox import plan_letterbox
 
 POSITIONS = ("p5", "p4", "backbone-p4", "p4,p5")
 WINDOWS = (4, 7, 8, 14)
@@ -59,7 +59,7 @@ class Study:
 
 
 @dataclass(frozen=True)
-class Result:
+class VariantResult:
     """mAP figures are fractions, averaged over the seeds; None for a latency-only study."""
 
     name: str
@@ -74,7 +74,7 @@ class Result:
     is_pareto: bool = False
 
 
-def ablate(study: Study, folder: Path, progress: Progress = silent) -> list[Result]:
+def ablate(study: Study, folder: Path, progress: Progress = silent) -> list[VariantResult]:
     """Finished runs in `folder` are kept and an interrupted one is resumed, so the same call carries on."""
     variants = study.variants()
     _rehearse(study, variants, progress)
@@ -148,7 +148,7 @@ def _run(study: Study, plan: Plan | None, seed: int, folder: Path, progress: Pro
         "engine": str(engine.relative_to(folder.parent.parent)),
         "parameters": sum(weight.numel() for weight in load_checkpoint(weights).model.parameters()),
         "gflops": gflops(exported.model, exported.manifest.input_shape(exported.manifest.imgsz)),
-        "padding_waste": _padding_waste(blocks, place(FRAME, exported.manifest).canvas),
+        "padding_waste": _padding_waste(blocks, plan_letterbox(FRAME, exported.manifest).canvas),
     }
     if study.data:
         with Detector(engine) as detector:
@@ -189,9 +189,9 @@ def _padding_waste(blocks: list[Grafted], canvas: tuple[int, int]) -> float:
     return 1 - real / padded if blocks else 0.0
 
 
-def _summarise(name: str, records: list[dict[str, Any]], latency: float) -> Result:
+def _summarise(name: str, records: list[dict[str, Any]], latency: float) -> VariantResult:
     first = records[0]
-    result = Result(name, first["parameters"], first["gflops"], first["padding_waste"], latency)
+    result = VariantResult(name, first["parameters"], first["gflops"], first["padding_waste"], latency)
     if "map" not in first:
         return result
     scores = [record["map"] for record in records]
@@ -203,7 +203,7 @@ def _summarise(name: str, records: list[dict[str, Any]], latency: float) -> Resu
     return replace(result, map=float(np.mean(scores)), map_spread=spread, by_size=by_size)
 
 
-def _is_pareto(one: Result, every: list[Result]) -> bool:
+def _is_pareto(one: VariantResult, every: list[VariantResult]) -> bool:
     return one.map is not None and not any(
         (other.map or 0) >= one.map and other.latency_ms < one.latency_ms for other in every
     )

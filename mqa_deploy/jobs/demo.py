@@ -21,7 +21,7 @@ from mqa_deploy.demo.shapes import draw_scene, write_dataset
 from mqa_deploy.measure.any_model import as_backend
 from mqa_deploy.measure.val import validate
 from mqa_deploy.runtime import Detector, draw
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.media.writing import write_image
 from mqa_deploy.verify import Comparison, verify
 
@@ -59,7 +59,7 @@ def demo(folder: PathLike = "demo-output", progress: Progress = silent) -> Demo:
     progress("Scoring and timing")
     rng = np.random.default_rng(7)
     frames = [draw_scene(rng, *FRAME).image for _ in range(4)]
-    detectors = {model.name: Detector(as_backend(model, Placing())) for model in models}
+    detectors = {model.name: Detector(as_backend(model, DeviceOptions())) for model in models}
     times = medians({name: partial(detect, frames[0]) for name, detect in detectors.items()})
     rows = [
         DemoModel(name, detect.description, comparison, validate(detect, load_dataset(data)).map, times[name])

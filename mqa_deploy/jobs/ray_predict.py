@@ -23,7 +23,7 @@ from mqa_deploy.jobs.predict.growing import Record
 from mqa_deploy.jobs.predict.inputs import has_changed, stamp_of
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of, sidecar_of
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.media.images import page_count, pages_or_errors
 
 DEFAULT_MAX_DET = 300
@@ -32,7 +32,7 @@ IMAGES_PER_BLOCK = 1024
 
 
 @dataclass
-class Outcome:
+class RayProgress:
     """What the folder holds so far, earlier runs' work included."""
 
     has_begun: bool = False
@@ -130,13 +130,13 @@ def predict_on_ray(
     output: Path | Saving,
     address: str | None,
     options: dict[str, Any],
-    outcome: Outcome | None = None,
-) -> Outcome:
+    outcome: RayProgress | None = None,
+) -> RayProgress:
     """Write one Parquet row for each image, in one file for each block. With no address, Ray starts here.
 
     `outcome` is kept up to date, for a caller that wants to know how far a stopped run got.
     """
-    outcome = outcome or Outcome()
+    outcome = outcome or RayProgress()
     _check_model(model, options)
     saving = output if isinstance(output, Saving) else Saving(output, job_id(model, images, options))
     old_parts = _old_parts(saving)
@@ -163,7 +163,7 @@ def _needs_gpu(model: Path, options: dict[str, Any]) -> bool:
 
 
 def _check_model(model: Path, options: dict[str, Any]) -> None:
-    if Placing(options.get("device")).gpu:
+    if DeviceOptions(options.get("device")).gpu:
         raise DeployError(
             f"Got --device {options['device']} with --ray, which gives each worker a GPU of its own. "
             "Use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES where Ray is started."

@@ -7,12 +7,12 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Canvas, Head
 from mqa_deploy.runtime.artefacts import kind_of
-from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
 
 
 def as_backend(
     path: Path,
-    placing: Placing,
+    device_options: DeviceOptions,
     code: Sequence[PathLike] = (),
     head: Head | None = None,
     imgsz: int | Canvas | None = None,
@@ -23,8 +23,8 @@ def as_backend(
         from mqa_deploy.export.backend import TorchBackend
         from mqa_deploy.export.loading.checkpoint import load_checkpoint
 
-        return TorchBackend(load_checkpoint(path, code), placing, head, imgsz, allow_unused_weights)
-    backend = open_backend(path, placing)
+        return TorchBackend(load_checkpoint(path, code), device_options, head, imgsz, allow_unused_weights)
+    backend = open_backend(path, device_options)
     if head not in (None, backend.manifest.head):
         backend.close()
         raise DeployError(f"{path} has the {backend.manifest.head} head only. Export again with --head {head}.")

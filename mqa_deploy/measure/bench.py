@@ -18,7 +18,7 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.runtime import Detector
-from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
 from mqa_deploy.runtime.backends.base import Runner
 
 ROUNDS = 10
@@ -95,13 +95,17 @@ def first_result(script: str, *arguments: str) -> tuple[float, float | None]:
 
 
 def bench(
-    models: Sequence[Path], frame: np.ndarray, placing: Placing, frames: int = 200, progress: Progress = silent
+    models: Sequence[Path],
+    frame: np.ndarray,
+    device_options: DeviceOptions,
+    frames: int = 200,
+    progress: Progress = silent,
 ) -> list[Benchmark]:
     """The models take turns, so their latencies can be compared with one another."""
     if frames < ROUNDS:
         raise DeployError(f"Got --frames {frames}; expected {ROUNDS} or more.")
-    backends = [open_backend(model, placing) for model in models]
-    clocks, options = [StageClock(backend) for backend in backends], vars(placing)
+    backends = [open_backend(model, device_options) for model in models]
+    clocks, options = [StageClock(backend) for backend in backends], vars(device_options)
     try:
         progress("Warming up")
         for backend in backends:

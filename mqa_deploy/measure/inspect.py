@@ -40,14 +40,14 @@ def _from_manifest(manifest: Manifest) -> dict[str, Any]:
 def _checkpoint(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
     from mqa_deploy.export.exporter import describe
     from mqa_deploy.export.loading.checkpoint import load_checkpoint
-    from mqa_deploy.export.network import Network
+    from mqa_deploy.export.network import RawOutputModel
     from mqa_deploy.export.trace import trace
     from mqa_deploy.graph_opt.report import attention_blocks
     from mqa_deploy.graph_opt.simplify import simplify
 
     checkpoint = load_checkpoint(path, code)
     manifest, _ = describe(checkpoint, imgsz=checkpoint.imgsz)
-    graph = simplify(trace(Network(checkpoint, manifest.head), manifest, manifest.imgsz).model)
+    graph = simplify(trace(RawOutputModel(checkpoint, manifest.head), manifest, manifest.imgsz).model)
     return {
         "kind": "checkpoint",
         **_from_manifest(manifest),

@@ -10,8 +10,8 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, check_output
 from mqa_deploy.export.exporter import describe
 from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
-from mqa_deploy.export.network import Network
-from mqa_deploy.runtime.letterbox import letterboxed, place
+from mqa_deploy.export.network import RawOutputModel
+from mqa_deploy.runtime.letterbox import letterboxed, plan_letterbox
 from mqa_deploy.runtime.media.images import load_image
 from mqa_deploy.runtime.media.writing import check_image_name, write_image
 from mqa_deploy.runtime.tasks.drawing import write_label
@@ -39,13 +39,13 @@ def activation_map(checkpoint: Checkpoint, image: np.ndarray, at: str) -> tuple[
     """The length of each position's feature vector, at the image's own size; and the layer's name."""
     manifest, _ = describe(checkpoint)
     levels = {f"p{stride.bit_length() - 1}": f for stride, f in zip(manifest.strides, checkpoint.detect.f, strict=True)}
-    network, text = Network(checkpoint, manifest.head), at.strip().lower()
+    network, text = RawOutputModel(checkpoint, manifest.head), at.strip().lower()
     with network.tapped() as taps:
         network.reference(letterboxed(image, manifest))
     name = next((name for name in taps if name.startswith(f"model.{levels.get(text, text)} ")), None)
     if name is None:
         raise DeployError(f"Got --at {at}; expected {', '.join(levels)} or a layer's index up to {len(taps) - 1}.")
-    placement = place(image.shape[:2], manifest)
-    on_canvas = cv2.resize(taps[name][0].norm(dim=0).numpy(), placement.canvas[::-1], interpolation=cv2.INTER_CUBIC)
-    (height, width), top, left = placement.resized, placement.top, placement.left
+    letterbox = plan_letterbox(image.shape[:2], manifest)
+    on_canvas = cv2.resize(taps[name][0].norm(dim=0).numpy(), letterbox.canvas[::-1], interpolation=cv2.INTER_CUBIC)
+    (height, width), top, left = letterbox.resized, letterbox.top, letterbox.left
     return cv2.resize(on_canvas[top : top + height, left : left + width], image.shape[1::-1]), name

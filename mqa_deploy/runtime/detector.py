@@ -13,11 +13,11 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Canvas
-from mqa_deploy.runtime.backends import Backend, Placing, open_backend
+from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
 from mqa_deploy.runtime.batching import Batch, batches
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is_ours, gpu_is_inherited, note_gpu_owner
-from mqa_deploy.runtime.letterbox import Placement, place, to_original
+from mqa_deploy.runtime.letterbox import Letterbox, plan_letterbox, to_original
 from mqa_deploy.runtime.media.bit_depth import check_bits
 from mqa_deploy.runtime.media.images import DeviceFrame, SeveralPages, load_image, pages_or_errors, path_of
 from mqa_deploy.runtime.media.live import LiveSource
@@ -61,7 +61,7 @@ class Detector:
     ) -> None:
         self._rules = Selection(conf, iou, max_det, None, agnostic, multi_label)
         check_bits(bits)
-        backend = model if isinstance(model, Backend) else open_backend(model, Placing(device, threads))
+        backend = model if isinstance(model, Backend) else open_backend(model, DeviceOptions(device, threads))
         self._backend: Backend | None = backend
         if backend.gpu is not None:
             note_gpu_owner(backend)
@@ -224,20 +224,22 @@ class Detector:
         on_loaded: Callable[[], None] | None = None,
     ) -> list[Detections]:
         """Up to one batch of images. Each gets the canvas it would get alone; those that share one run together."""
-        placements: list[Placement] = [place(image.shape[:2], self.manifest, self._canvas) for image in images]
+        letterboxes: list[Letterbox] = [
+            plan_letterbox(image.shape[:2], self.manifest, self._canvas) for image in images
+        ]
         found: dict[int, Detections] = {}
-        canvases = list(dict.fromkeys(placement.canvas for placement in placements))
+        canvases = list(dict.fromkeys(letterbox.canvas for letterbox in letterboxes))
         for canvas in canvases:
-            members = [index for index, placement in enumerate(placements) if placement.canvas == canvas]
+            members = [index for index, letterbox in enumerate(letterboxes) if letterbox.canvas == canvas]
             with self.backend.runner(len(members), canvas, side_by_side) as runner:
-                runner.load([images[i] for i in members], [placements[i] for i in members], rules.logit_floor)
+                runner.load([images[i] for i in members], [letterboxes[i] for i in members], rules.logit_floor)
                 if on_loaded and canvas == canvases[-1]:
                     on_loaded()
                 runner.run()
                 candidates = [runner.candidates(slot) for slot in range(len(members))]
             for index, candidate in zip(members, candidates, strict=True):
                 xyxy, confidence, class_id = select(candidate, self.manifest.head, rules)
-                xyxy, size = to_original(xyxy, placements[index]), placements[index].original
+                xyxy, size = to_original(xyxy, letterboxes[index]), letterboxes[index].original
                 found[index] = Detections(xyxy, confidence, class_id, self.names, size, paths[index])
         return [found[index] for index in range(len(images))]
 

@@ -10,7 +10,7 @@ from mqa_deploy.core.manifest import Canvas, Manifest
 PADDING = 114
 
 
-class Placement(NamedTuple):
+class Letterbox(NamedTuple):
     """Sizes are (height, width)."""
 
     original: tuple[int, int]
@@ -26,25 +26,25 @@ class Placement(NamedTuple):
         return (self.canvas[1] - self.resized[1]) // 2
 
 
-def place(original: tuple[int, int], manifest: Manifest, canvas: Canvas | None = None) -> Placement:
+def plan_letterbox(original: tuple[int, int], manifest: Manifest, canvas: Canvas | None = None) -> Letterbox:
     """Fit an image as Ultralytics' predict does: on the smallest canvas that holds it, unless one is fixed."""
     limit = canvas or manifest.imgsz
     gain = min(limit[0] / original[0], limit[1] / original[1])
     height, width = (max(round(side * gain), 1) for side in original)
     if canvas is None and not manifest.fixed_canvas:
         limit = (height + -height % manifest.step, width + -width % manifest.step)
-    return Placement(original, (height, width), limit)
+    return Letterbox(original, (height, width), limit)
 
 
 def common_canvases(manifest: Manifest) -> list[Canvas]:
     """The canvases of square, 16:9, 4:3 and upright 9:16 images."""
-    return list(dict.fromkeys(place(size, manifest).canvas for size in ((1, 1), (9, 16), (3, 4), (16, 9))))
+    return list(dict.fromkeys(plan_letterbox(size, manifest).canvas for size in ((1, 1), (9, 16), (3, 4), (16, 9))))
 
 
-def paint(image: np.ndarray, placement: Placement, canvas: np.ndarray) -> None:
+def paint(image: np.ndarray, letterbox: Letterbox, canvas: np.ndarray) -> None:
     """Resize `image` [h, w, C] straight into `canvas` [H, W, C], and pad around it."""
-    height, width = placement.resized
-    top, left = placement.top, placement.left
+    height, width = letterbox.resized
+    top, left = letterbox.top, letterbox.left
     canvas[:top] = canvas[top + height :] = PADDING
     canvas[:, :left] = canvas[:, left + width :] = PADDING
     inside = canvas[top : top + height, left : left + width]
@@ -53,15 +53,15 @@ def paint(image: np.ndarray, placement: Placement, canvas: np.ndarray) -> None:
 
 def letterboxed(image: np.ndarray, manifest: Manifest, canvas: Canvas | None = None) -> np.ndarray:
     """An image as the network's input, [1, H, W, C]."""
-    placement = place(image.shape[:2], manifest, canvas)
-    batch = np.empty(manifest.input_shape(placement.canvas), np.uint8)
-    paint(image, placement, batch[0])
+    letterbox = plan_letterbox(image.shape[:2], manifest, canvas)
+    batch = np.empty(manifest.input_shape(letterbox.canvas), np.uint8)
+    paint(image, letterbox, batch[0])
     return batch
 
 
-def to_original(xyxy: np.ndarray, placement: Placement) -> np.ndarray:
+def to_original(xyxy: np.ndarray, letterbox: Letterbox) -> np.ndarray:
     """Boxes in canvas pixels -> boxes in the original image's pixels, clipped to it."""
-    (height, width), (resized_height, resized_width) = placement.original, placement.resized
-    offset = np.array([placement.left, placement.top] * 2, np.float32)
+    (height, width), (resized_height, resized_width) = letterbox.original, letterbox.resized
+    offset = np.array([letterbox.left, letterbox.top] * 2, np.float32)
     gain = np.array([resized_width / width, resized_height / height] * 2, np.float32)
     return np.minimum(np.maximum((xyxy - offset) / gain, 0), np.array([width, height] * 2, np.float32))

@@ -15,7 +15,7 @@ from mqa_deploy.datasets import Dataset, load_dataset, readable_part
 from mqa_deploy.measure.any_model import as_backend
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.artefacts import kind_of
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.media.writing import write_image
 from mqa_deploy.runtime.tasks.agreement import Agreement
@@ -54,10 +54,10 @@ def verify(
     paths = [Path(model).expanduser() for model in models]
     if len(paths) < 2:
         raise DeployError("Got one model; expected a reference and at least one to compare with it.")
-    opened = {path: as_backend(path, Placing()) for path in paths if kind_of(path) != "checkpoint"}
+    opened = {path: as_backend(path, DeviceOptions()) for path in paths if kind_of(path) != "checkpoint"}
     like = next((backend.manifest for backend in opened.values()), None)
     head, size = (like.head, like.imgsz if like.fixed_canvas else max(like.imgsz)) if like else (None, None)
-    backends = [opened.get(path) or as_backend(path, Placing(), code, head, size) for path in paths]
+    backends = [opened.get(path) or as_backend(path, DeviceOptions(), code, head, size) for path in paths]
     try:
         dataset = readable_part(load_dataset(data, names=backends[0].manifest.names, bits=bits))
         detectors = [Detector(backend, conf, bits=dataset.bits) for backend in backends]

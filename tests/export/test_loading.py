@@ -187,7 +187,7 @@ def test_a_layer_that_compiles_its_attributes_is_not_rebuilt(tmp_path):
         "torchvision.models.resnet.ResNet18_Weights",
         "torchvision.models.feature_extraction._CodeOnlyModule",
         "torchvision.models._api.Enum",
-        "mqa_deploy.models.heatmap.Network",
+        "mqa_deploy.models.heatmap.RawOutputModel",
     ],
 )
 def test_classes_that_download_or_only_pass_through_a_layers_module_do_not_resolve(path):

@@ -10,7 +10,7 @@ from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.export.loading.unused_weights import OVERRIDE, check_weights_are_used
 from mqa_deploy.measure.any_model import as_backend
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from tests.support.checkpoints import demo_model, save, user_block, with_user_block
 
 CONV = "self.conv = nn.Conv2d(64, 64, 1)"
@@ -29,7 +29,7 @@ def notes_for(tmp_path, body, setup):
     return check_weights_are_used(load_checkpoint(path, [code]))
 
 
-@pytest.mark.parametrize("use", [export, as_onnx, lambda path: as_backend(path, Placing())])
+@pytest.mark.parametrize("use", [export, as_onnx, lambda path: as_backend(path, DeviceOptions())])
 def test_an_edited_stock_class_is_refused_wherever_the_checkpoint_runs(forked, use):
     with pytest.raises(DeployError, match=r"never uses: model\.1\.gain \(in Conv\).*--allow-unused-weights"):
         use(forked)
@@ -41,7 +41,7 @@ def test_the_override_still_names_the_weights(forked, monkeypatch):
     assert "model.1.gain" in note
     monkeypatch.setenv(OVERRIDE, "1")
     with pytest.warns(UserWarning, match=r"model\.1\.gain"):
-        as_backend(forked, Placing())
+        as_backend(forked, DeviceOptions())
 
 
 def test_a_layer_whose_class_is_not_installed_counts_too(tmp_path):

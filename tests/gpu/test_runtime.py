@@ -23,11 +23,11 @@ from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.measure.profile import profile
 from mqa_deploy.runtime.artefacts import TensorRTEngine, sidecar_of
-from mqa_deploy.runtime.backends import Placing, open_backend
+from mqa_deploy.runtime.backends import DeviceOptions, open_backend
 from mqa_deploy.runtime.backends.cuda import frames, kernels, letterbox
 from mqa_deploy.runtime.backends.cuda.backend import FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
-from mqa_deploy.runtime.letterbox import place
+from mqa_deploy.runtime.letterbox import plan_letterbox
 from mqa_deploy.targets.tensorrt.run import open_tensorrt
 from tests.support.compare import assert_identical
 from tests.support.gpu.driver import Refused, Status
@@ -66,7 +66,9 @@ def gpu(request, plug_in):
 
 
 def open_detector(engine, fast=True, **options):
-    return Detector(open_tensorrt(TensorRTEngine.load(engine), Placing(), engine.name, fast), conf=0.05, **options)
+    return Detector(
+        open_tensorrt(TensorRTEngine.load(engine), DeviceOptions(), engine.name, fast), conf=0.05, **options
+    )
 
 
 def assert_all_identical(found, expected):
@@ -312,7 +314,7 @@ def test_the_letterbox_kernel_matches_opencv_byte_for_byte(gpu, engine):
         @settings(max_examples=150)
         @given(st.integers(1, 1100), st.integers(1, 1100), st.sampled_from([None, 512, 256, 768]))
         def check(height, width, both):
-            assert painter.matches_opencv(place((both or height, both or width), manifest))
+            assert painter.matches_opencv(plan_letterbox((both or height, both or width), manifest))
 
         check()
 
@@ -327,7 +329,7 @@ def test_where_opencv_rounds_differently_gpu_frames_still_get_its_results(gpu, e
 def test_the_benchmarks_recording_gives_the_models_boxes(gpu):
     from benchmarks.around_the_network import replaying
 
-    model = open_backend(ONNX, Placing())
+    model = open_backend(ONNX, DeviceOptions())
     with Detector(replaying(model, SCENES[0])) as detect:
         assert_all_identical(map(detect, [SCENES[0]] * 3), [Detector(model)(SCENES[0])] * 3)
 

@@ -8,7 +8,7 @@ import pytest
 from mqa_deploy import Detector
 from mqa_deploy.core import cores
 from mqa_deploy.demo import ONNX
-from mqa_deploy.runtime.backends import Placing
+from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import open_session
 
 
@@ -63,14 +63,14 @@ MACHINES = {
 def test_defaults_respect_affinity_and_quota(host, machine):
     settings, usable, threads = MACHINES[machine]
     host(**settings)
-    assert (Placing().cores, Placing().library_threads) == (usable, threads)
-    assert (Placing(threads=6).cores, Placing(threads=6).library_threads) == (6, 6)
+    assert (DeviceOptions().cores, DeviceOptions().library_threads) == (usable, threads)
+    assert (DeviceOptions(threads=6).cores, DeviceOptions(threads=6).library_threads) == (6, 6)
 
 
 def test_both_libraries_are_held_to_the_quota(host, bundled_cpu_engine):
     host(files={"cpu.max": "100000 100000"})
     options = onnxruntime.SessionOptions()
-    open_session(str(ONNX), Placing(), options)
+    open_session(str(ONNX), DeviceOptions(), options)
     assert options.intra_op_num_threads == 1
     with Detector(bundled_cpu_engine) as detect, detect.backend.runner(1, (256, 256), overlapped=True) as runner:
         compiled = runner.request.get_compiled_model()

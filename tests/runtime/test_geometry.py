@@ -13,7 +13,7 @@ from ultralytics.utils.ops import scale_boxes, xyxy2xywh
 
 from mqa_deploy import DeployError
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.letterbox import letterboxed, place, to_original
+from mqa_deploy.runtime.letterbox import letterboxed, plan_letterbox, to_original
 from mqa_deploy.runtime.tasks.decode import Selection, anchor_grid, decode, decode_above, select
 
 sides = st.integers(1, 1500)
@@ -34,12 +34,12 @@ def test_the_letterbox_and_its_inverse_are_ultralytics_own(height, width, manife
     image = rng.integers(0, 256, (height, width, manifest.channels), np.uint8)
     expected = LetterBox(manifest.imgsz, auto=not manifest.fixed_canvas, stride=manifest.step)(image=image)
     assert np.array_equal(letterboxed(image, manifest)[0], expected)
-    placement = place((height, width), manifest)
-    assert placement.canvas in manifest.canvases()
-    gains = (placement.resized[0] / height, placement.resized[1] / width)
+    letterbox = plan_letterbox((height, width), manifest)
+    assert letterbox.canvas in manifest.canvases()
+    gains = (letterbox.resized[0] / height, letterbox.resized[1] / width)
     boxes = rng.uniform(-20, 660, (9, 4)).astype(np.float32)
-    scaled = scale_boxes(placement.canvas, boxes.copy(), (height, width), (gains, (placement.left, placement.top)))
-    np.testing.assert_allclose(to_original(boxes, placement), scaled, atol=1e-3)
+    scaled = scale_boxes(letterbox.canvas, boxes.copy(), (height, width), (gains, (letterbox.left, letterbox.top)))
+    np.testing.assert_allclose(to_original(boxes, letterbox), scaled, atol=1e-3)
 
 
 rules = st.builds(

@@ -13,7 +13,7 @@ from ultralytics.nn.modules import Detect
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.core.manifest import Canvas, Head
-from mqa_deploy.export.loading.unpickle import Missing, Rebuilder, Record, Tampered, plain_data, read_records
+from mqa_deploy.export.loading.unpickle import Missing, PickledObject, Rebuilder, Tampered, plain_data, read_records
 from mqa_deploy.export.loading.user_code import Resolver
 
 OTHER_TASKS = ("Segment", "Pose", "OBB", "World", "YOLOE", "Classif", "RTDETR", "Depth", "Semantic")
@@ -92,7 +92,7 @@ def _rebuild(path: Path, rebuilder: Rebuilder) -> tuple[Any, dict[str, Any]]:
     saved = read_records(path)
     if not isinstance(saved, dict):
         saved = {"model": saved}
-    record = next((saved[key] for key in MODEL_KEYS if isinstance(saved.get(key), Record)), None)
+    record = next((saved[key] for key in MODEL_KEYS if isinstance(saved.get(key), PickledObject)), None)
     if record is None:
         raise DeployError(
             f"{path} holds no model, or weights alone; expected the best.pt or last.pt from Ultralytics' training."

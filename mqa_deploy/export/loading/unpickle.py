@@ -1,7 +1,7 @@
 """Loading a pickled model without running the pickle.
 
-PyTorch's restricted loader first reads the file with an inert Record in place of every class and function. The model
-is then rebuilt from the records: layers get their saved attributes, and no constructor runs.
+PyTorch's restricted loader first reads the file with an inert PickledObject in place of every class and function.
+The model is then rebuilt from the records: layers get their saved attributes, and no constructor runs.
 """
 
 import enum
@@ -39,14 +39,14 @@ READ_ERRORS = (
 )
 
 
-class Record:
+class PickledObject:
     """An object as the pickle describes it. Each class or function that the pickle names is a subclass."""
 
     path: ClassVar[str]
     args: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *args: Any) -> "Record":
+    def __new__(cls, *args: Any) -> "PickledObject":
         record = super().__new__(cls)
         record.args = args
         return record
@@ -95,7 +95,7 @@ def _load_with_stand_ins(path: Path) -> Any:
         module, _, function = name.rpartition(".")
         if module.partition(".")[0] in ALARMING_MODULES or (module == "builtins" and function in ALARMING_BUILTINS):
             raise DeployError(f"{path} asks to run {name}, which no model needs. It was not run. Do not trust it.")
-    stand_ins = [(type("Record", (Record,), {"path": name}), name) for name in names]
+    stand_ins = [(type("PickledObject", (PickledObject,), {"path": name}), name) for name in names]
     with torch.serialization.safe_globals(list(stand_ins)):
         # Not by its usual name, `torch.load`, which leads back here while a model is being trained.
         return torch.serialization.load(path, map_location="cpu", weights_only=True)
@@ -126,9 +126,9 @@ class Rebuilder:
     def build(self, item: Any) -> Any:
         if id(item) in self._built:
             return self._built[id(item)]
-        if isinstance(item, Record):
+        if isinstance(item, PickledObject):
             built = self._object(item)
-        elif isinstance(item, type) and issubclass(item, Record):
+        elif isinstance(item, type) and issubclass(item, PickledObject):
             built = self._reference(item.path)
         elif isinstance(item, dict):
             pairs = [(self.build(key), self.build(value)) for key, value in item.items()]
@@ -156,7 +156,7 @@ class Rebuilder:
         found = self._resolve(path)
         return found if found is not None and self._resolver.may_be_called(found) else Missing()
 
-    def _object(self, record: Record) -> Any:
+    def _object(self, record: PickledObject) -> Any:
         path = record.path
         if path.startswith("numpy."):
             return _numpy_value(record)
@@ -195,7 +195,7 @@ class Rebuilder:
 
 def plain_data(item: Any) -> Any:
     """Settings and training state: numbers, text, tensors and containers of them. Any other object becomes None."""
-    if isinstance(item, Record):
+    if isinstance(item, PickledObject):
         if item.path.startswith("numpy."):
             return plain_data(_numpy_value(item))
         return "/".join(map(str, item.args)) if item.path.startswith("pathlib.") else None
@@ -221,7 +221,7 @@ def _bare_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
-def _numpy_value(record: Record) -> Any:
+def _numpy_value(record: PickledObject) -> Any:
     """Numbers and arrays of numbers, read from their bytes."""
     if record.path.endswith(".scalar"):
         shape, (dtype, data), fortran = (), record.args, False

@@ -24,7 +24,7 @@ from mqa_deploy.graph_opt.nodes import (
 )
 
 
-class Trace(NamedTuple):
+class ViewChain(NamedTuple):
     """A value equals `factor` times `view`, by way of `nodes`, first to last."""
 
     view: View
@@ -68,7 +68,7 @@ def apply(editor: Editor, view: View, output: ir.Value) -> View:
     raise Declined(f"this {op} is not a strided view")
 
 
-def trace(editor: Editor, value: ir.Value, *, shared: bool = True, scaled: bool = False) -> Trace:
+def trace(editor: Editor, value: ir.Value, *, shared: bool = True, scaled: bool = False) -> ViewChain:
     """The longest chain ending at `value` that is one view.
 
     With `shared` off, the chain stops at tensors that others read too. `scaled` looks through constant factors.
@@ -90,10 +90,10 @@ def trace(editor: Editor, value: ir.Value, *, shared: bool = True, scaled: bool 
             for _, output, factor in steps:
                 view = view.reshape(editor.shape(output)) if factor else apply(editor, view, output)
                 total *= factor or 1
-            return Trace(view, [node for _, output, _ in steps if (node := output.producer())], total)
+            return ViewChain(view, [node for _, output, _ in steps if (node := output.producer())], total)
         except (Declined, Unknown):
             value = steps.pop(0)[1]
-    return Trace(whole(editor, value), [])
+    return ViewChain(whole(editor, value), [])
 
 
 def is_view_of(node: ir.Node, value: ir.Value) -> bool:

@@ -27,7 +27,7 @@ from mqa_deploy.runtime.media.urls import is_web_url
 
 FORMATS = ("json", "coco", "yolo")
 # These choose where a model runs, not what it finds.
-PLACEMENT_OPTIONS = ("device", "threads")
+DEVICE_OPTIONS = ("device", "threads")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def job_id(model: Path, sources: Sequence[str | Path], options: dict[str, Any]) 
     facts = {
         "model": sha256_of_file(existing_file(model, "a model")),
         "sources": sorted({str(source if is_web_url(source) else absolute(source)) for source in sources}),
-        "options": {name: value for name, value in options.items() if name not in PLACEMENT_OPTIONS},
+        "options": {name: value for name, value in options.items() if name not in DEVICE_OPTIONS},
     }
     return sha256(json.dumps(facts, sort_keys=True).encode())[:16]
 

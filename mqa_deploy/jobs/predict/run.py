@@ -14,7 +14,7 @@ from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.media.video import VideoFile
 
 
-class Run:
+class PredictRun:
     """`records` yields the JSON record of each image and frame, once it is saved. A bad input goes to `on_error`.
 
     However the iteration ends, closing it leaves valid files.

@@ -13,7 +13,7 @@ import numpy as np
 from mqa_deploy.core.cores import default_threads, usable_cores
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
-from mqa_deploy.runtime.letterbox import Placement, paint
+from mqa_deploy.runtime.letterbox import Letterbox, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
 from mqa_deploy.runtime.tasks.decode import Candidates, anchor_grid, decode_above
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Placing:
+class DeviceOptions:
     """Where to run. `device` is "cpu", "cuda" or "cuda:N"; None leaves it to the kind of model."""
 
     device: str | None = None
@@ -64,11 +64,11 @@ class Runner(ABC):
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
 
-    def load(self, frames: Sequence[Any], placements: Sequence[Placement], logit_floor: float) -> None:
+    def load(self, frames: Sequence[Any], letterboxes: Sequence[Letterbox], logit_floor: float) -> None:
         """Take a copy of the frames, so that the caller may reuse them."""
         self.logit_floor = logit_floor
-        for frame, placement, canvas in zip(frames, placements, self.images, strict=True):
-            paint(frame, placement, canvas)
+        for frame, letterbox, canvas in zip(frames, letterboxes, self.images, strict=True):
+            paint(frame, letterbox, canvas)
 
     def run(self) -> None:
         self._outputs = self.infer()
@@ -111,7 +111,7 @@ class Backend(ABC):
 
     def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
         """Each layer's mean time on a letterboxed batch, as the library itself measures it."""
-        raise DeployError(f"{self.description} gives no times for its layers. Profile an .onnx or an engine.")
+        raise DeployError(f"{self.description} gives no times for its layers. ShapeProfile an .onnx or an engine.")
 
     def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """The tensors between layers, in order, under their names in the ONNX."""

@@ -17,7 +17,7 @@ from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import install_command, require
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, METADATA_KEY, Canvas, Manifest
 from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
-from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Outputs, Pool, RecentCache, Runner
 from mqa_deploy.runtime.forks import Reopened, between_forks
 from mqa_deploy.runtime.tasks.decode import Candidates
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, manifest_from_metadata, to_network_input
@@ -29,22 +29,23 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 CACHED_SHAPES = 16
 
 
-def open_session(model: bytes | str, placing: Placing, options: Any = None) -> Any:
+def open_session(model: bytes | str, device_options: DeviceOptions, options: Any = None) -> Any:
     """A session on exactly the device asked for."""
     options = options or ort.SessionOptions()
     options.log_severity_level = 4
     # Its integer kernels would round and saturate in their own way; a Q/DQ graph must be run as written.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.intra_op_num_threads = placing.library_threads or 0
+    options.intra_op_num_threads = device_options.library_threads or 0
     providers: list[Any] = ["CPUExecutionProvider"]
-    if placing.gpu is not None and CUDA_PROVIDER in ort.get_available_providers():
-        providers.insert(0, (CUDA_PROVIDER, {"device_id": placing.gpu, "use_tf32": 0}))
+    if device_options.gpu is not None and CUDA_PROVIDER in ort.get_available_providers():
+        providers.insert(0, (CUDA_PROVIDER, {"device_id": device_options.gpu, "use_tf32": 0}))
     session = ort.InferenceSession(model, options, providers=providers)
     session.disable_fallback()
     # ONNX Runtime lists CUDA even where it cannot start, and then moves to the CPU unasked.
-    if placing.gpu is not None and CUDA_PROVIDER not in session.get_providers():
+    if device_options.gpu is not None and CUDA_PROVIDER not in session.get_providers():
         raise DeployError(
-            f"Asked for {placing.device}, but ONNX Runtime could start only {', '.join(session.get_providers())}. "
+            f"Asked for {device_options.device}, but ONNX Runtime could start only "
+            f"{', '.join(session.get_providers())}. "
             "Check the NVIDIA driver and cuDNN, uninstall onnxruntime and run "
             f"{install_command('onnxruntime-gpu')}, or ask for the device 'cpu'."
         )
@@ -77,17 +78,17 @@ class UltralyticsRunner(OnnxRuntimeRunner):
 class LoadedModel:
     """Everything that keeps ONNX Runtime's threads alive."""
 
-    def __init__(self, model: bytes, placing: Placing) -> None:
-        self.session = open_session(model, placing)
+    def __init__(self, model: bytes, device_options: DeviceOptions) -> None:
+        self.session = open_session(model, device_options)
         self.pools: RecentCache[Pool[Runner]] = RecentCache(CACHED_SHAPES)
 
 
 class OnnxRuntimeBackend(Backend):
     workers = 2
 
-    def __init__(self, model: bytes, placing: Placing, origin: str = "the model") -> None:
-        self.gpu = placing.gpu
-        self._loaded = Reopened(partial(LoadedModel, model, placing), survives_forks=self.gpu is None)
+    def __init__(self, model: bytes, device_options: DeviceOptions, origin: str = "the model") -> None:
+        self.gpu = device_options.gpu
+        self._loaded = Reopened(partial(LoadedModel, model, device_options), survives_forks=self.gpu is None)
         try:
             with between_forks():
                 metadata = self._loaded.get().session.get_modelmeta().custom_metadata_map
@@ -98,12 +99,14 @@ class OnnxRuntimeBackend(Backend):
             raise DeployError(
                 f"{origin} is truncated, damaged or not an ONNX model ({brief(error)}). Copy or export it again."
             ) from error
-        self._model, self._placing, self._is_ours = model, placing, METADATA_KEY in metadata
+        self._model, self._device_options, self._is_ours = model, device_options, METADATA_KEY in metadata
         if self._is_ours:
             self.manifest = Manifest.from_json(metadata[METADATA_KEY], origin)
         else:
             self.manifest = manifest_from_metadata(metadata, input_shape, origin)
-        self.description = f"ONNX Runtime {ort.__version__} on {placing.device or 'cpu'}, {self.manifest.precision}"
+        self.description = (
+            f"ONNX Runtime {ort.__version__} on {device_options.device or 'cpu'}, {self.manifest.precision}"
+        )
 
     @contextmanager
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> Iterator[Runner]:
@@ -114,7 +117,7 @@ class OnnxRuntimeBackend(Backend):
         options, totals = ort.SessionOptions(), Counter[tuple[str, str]]()
         with tempfile.TemporaryDirectory() as folder:
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-            session = open_session(self._model, self._placing, options)
+            session = open_session(self._model, self._device_options, options)
             for _ in range(runs):
                 session.run(None, self._feed(images))
             events = json.loads(Path(session.end_profiling()).read_bytes())
@@ -149,4 +152,4 @@ def run_exposed(model: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarra
     names, probe = [name for node in model.graph.node for name in node.output if name], copy.deepcopy(model)
     for name in set(names) - {output.name for output in model.graph.output}:
         probe.graph.output.add().name = name
-    return dict(zip(names, open_session(probe.SerializeToString(), Placing()).run(names, feeds), strict=True))
+    return dict(zip(names, open_session(probe.SerializeToString(), DeviceOptions()).run(names, feeds), strict=True))

@@ -16,7 +16,7 @@ from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import copy_of, save_onnx, write_manifest
 from mqa_deploy.runtime.artefacts import CpuEngine
-from mqa_deploy.runtime.backends import Backend, Placing
+from mqa_deploy.runtime.backends import Backend, DeviceOptions
 from mqa_deploy.targets.cpu.run import OpenVinoBackend, has_bf16, int8_saturates, ov
 
 
@@ -85,7 +85,7 @@ def build_for_cpu(request: Request) -> Built:
     request.progress("Timing the engine")
     # Through the compile cache, so that an app's first start on this machine is already a quick one.
     built.latency_ms = latencies(
-        {one.manifest.precision: OpenVinoBackend(one, Placing()) for one in (in_float, engine)}
+        {one.manifest.precision: OpenVinoBackend(one, DeviceOptions()) for one in (in_float, engine)}
     )
     if request.save_onnx:
         write_manifest(graph, replace(request.manifest, precision="int8" if request.dataset else "fp32"))
@@ -95,4 +95,4 @@ def build_for_cpu(request: Request) -> Built:
 
 
 def _open(engine: CpuEngine) -> Backend:
-    return OpenVinoBackend(engine, Placing(), on_trial=True)
+    return OpenVinoBackend(engine, DeviceOptions(), on_trial=True)

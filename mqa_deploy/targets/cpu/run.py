@@ -16,7 +16,7 @@ from mqa_deploy.core.files import sha256
 from mqa_deploy.core.manifest import BOXES, LOGITS, Canvas, Manifest
 from mqa_deploy.runtime.artefacts import CpuEngine
 from mqa_deploy.runtime.backends import disk_cache
-from mqa_deploy.runtime.backends.base import Backend, LayerTime, Outputs, Placing, Pool, RecentCache, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Outputs, Pool, RecentCache, Runner
 from mqa_deploy.runtime.forks import Reopened, before_next_fork, between_forks
 
 ov = require("openvino")
@@ -93,12 +93,14 @@ class CompiledModels:
 
 class OpenVinoBackend(Backend):
     @between_forks()
-    def __init__(self, engine: CpuEngine, placing: Placing, on_trial: bool = False) -> None:
+    def __init__(self, engine: CpuEngine, device_options: DeviceOptions, on_trial: bool = False) -> None:
         """An engine `on_trial` meets each shape once, in turn, so what it compiles is not kept."""
-        if placing.gpu is not None:
-            raise DeployError(f"A cpu engine cannot run on {placing.device}. Use a TensorRT engine or the .onnx.")
+        if device_options.gpu is not None:
+            raise DeployError(
+                f"A cpu engine cannot run on {device_options.device}. Use a TensorRT engine or the .onnx."
+            )
         self.manifest = engine.manifest
-        self._engine, self._placing, self._cache_on_disk = engine, placing, not on_trial
+        self._engine, self._device_options, self._cache_on_disk = engine, device_options, not on_trial
         self._models = Reopened(partial(CompiledModels, 2 if on_trial else CACHED_SHAPES))
         self._float_type = self.manifest.build.get("float_type", "f32")
         if self._float_type == "bf16" and not has_bf16(self._core):
@@ -108,7 +110,7 @@ class OpenVinoBackend(Backend):
         if self.manifest.precision == "int8":
             precision = f"int8 and {precision}"
         self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on cpu, {precision}"
-        self.workers = min(placing.cores, 16)
+        self.workers = min(device_options.cores, 16)
         self._identity = sha256(engine.xml) + sha256(engine.weights)
 
     @property
@@ -164,7 +166,7 @@ class OpenVinoBackend(Backend):
 
     def _settings(self, streams: int = 1) -> dict[str, Any]:
         settings = {"INFERENCE_PRECISION_HINT": self._float_type, "NUM_STREAMS": streams, "ENABLE_CPU_PINNING": False}
-        if threads := self._placing.library_threads:
+        if threads := self._device_options.library_threads:
             settings["INFERENCE_NUM_THREADS"] = threads
         return settings
 

@@ -19,8 +19,8 @@ from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.runtime.artefacts import TensorRTEngine
-from mqa_deploy.runtime.backends import Backend, Placing
-from mqa_deploy.targets.tensorrt.builder import Builder, Plan
+from mqa_deploy.runtime.backends import Backend, DeviceOptions
+from mqa_deploy.targets.tensorrt.builder import Builder, BuiltPlan
 from mqa_deploy.targets.tensorrt.graph import graph_for_tensorrt
 from mqa_deploy.targets.tensorrt.kernels import Kernel, share_in
 from mqa_deploy.targets.tensorrt.library import RTX
@@ -59,7 +59,7 @@ def check_precision(model: onnx.ModelProto, kernels: list[list[Kernel]], precisi
 
 def _build(
     builder: Builder, model: onnx.ModelProto, manifest: Manifest, request: Request
-) -> tuple[TensorRTEngine, Plan]:
+) -> tuple[TensorRTEngine, BuiltPlan]:
     """The engine, whose kernels have been found to be of the kind that was asked for."""
     request.progress("Building the engine")
     ranges, dla = shape_ranges(manifest, builder.options), builder.options.dla
@@ -93,7 +93,7 @@ def _check_engine(engine: TensorRTEngine, model: onnx.ModelProto, request: Reque
     precision = engine.manifest.precision
     has_fp32_reference = precision != "int8" and request.manifest.precision == "fp32"
     reference = request.model if has_fp32_reference else simulate_fp16(model)
-    backend = open_tensorrt(engine, Placing(), request.output.name, fast=False)
+    backend = open_tensorrt(engine, DeviceOptions(), request.output.name, fast=False)
     try:
         error = compare(backend.infer, reference, engine.manifest, precision, "The engine", advice="")
     except DeployError as failure:
@@ -114,7 +114,7 @@ def _time_engine(builder: Builder, engine: TensorRTEngine, request: Request) -> 
         engines.append(_build(builder, model, manifest, in_fp16)[0])
     request.progress("Timing the engine")
     backends: dict[str, Backend] = {
-        one.manifest.precision: open_tensorrt(one, Placing(), request.output.name) for one in engines
+        one.manifest.precision: open_tensorrt(one, DeviceOptions(), request.output.name) for one in engines
     }
     return latencies(backends)
 

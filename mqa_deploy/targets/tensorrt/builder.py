@@ -27,7 +27,7 @@ from mqa_deploy.targets.tensorrt.run import LoadedPlan
 TURING = 75
 
 
-class Plan(NamedTuple):
+class BuiltPlan(NamedTuple):
     data: bytes
     kernels: list[list[Kernel]]
     """For each profile."""
@@ -88,7 +88,7 @@ class Builder:
         precision: str,
         fp32_nodes: Collection[str],
         progress: Progress,
-    ) -> Plan:
+    ) -> BuiltPlan:
         has_strong_typing = hasattr(self._trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
         if not has_strong_typing and opset_of(model) > 17:
             raise DeployError(f"The graph has opset {opset_of(model)}; {self.library.title} reads up to 17.")
@@ -107,7 +107,7 @@ class Builder:
                     return not isinstance(self._attempt(replace(job, model=part), progress), Refusal)
 
                 raise explain_refusal(self.library.title, outcome, model, precision, builds, progress)
-            return Plan(outcome, self._kernels(outcome), notes)
+            return BuiltPlan(outcome, self._kernels(outcome), notes)
 
     @property
     def _has_weak_typing(self) -> bool:

@@ -15,7 +15,7 @@ from mqa_deploy.core.onnx_files import write_manifest
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import constant, op_of, operand
 from mqa_deploy.graph_opt.passes import concat_pools, keep_convolutions, pair_head_convs, widen_depthwise
-from mqa_deploy.runtime.backends import Backend, Placing
+from mqa_deploy.runtime.backends import Backend, DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 
 # They would make unlike tensors share a scale, or put reshapes between a Q/DQ pair and its layer.
@@ -37,7 +37,7 @@ def graph_for_tensorrt(request: Request, for_rtx: bool = False) -> tuple[onnx.Mo
 
         def open_candidate(candidate: onnx.ModelProto) -> Backend:
             rounded = simulate_fp16(to_fp16(candidate, range_feeds(manifest)).model)
-            return OnnxRuntimeBackend(rounded.SerializeToString(), Placing())
+            return OnnxRuntimeBackend(rounded.SerializeToString(), DeviceOptions())
 
         quantised = request.quantised(model, Scheme(symmetric=True), open_candidate)
         model, build["int8"] = quantised.model, int8_record(quantised)

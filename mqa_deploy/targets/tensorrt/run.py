@@ -9,8 +9,8 @@ from mqa_deploy.core.files import sha256
 from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
 from mqa_deploy.runtime.artefacts import TensorRTEngine
 from mqa_deploy.runtime.backends import disk_cache
-from mqa_deploy.runtime.backends.base import Placing
-from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, Profile
+from mqa_deploy.runtime.backends.base import DeviceOptions
+from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
 from mqa_deploy.targets.tensorrt.library import NATIVE, RTX, TITLES, Library, find_library, import_problem
@@ -117,10 +117,10 @@ class RtxNetwork(TensorRTNetwork):
         return bool(self._context.is_stream_capturable(int(stream.handle)))
 
 
-def open_tensorrt(stored: TensorRTEngine, placing: Placing, name: str, fast: bool = True) -> CudaBackend:
-    if placing.device == "cpu":
+def open_tensorrt(stored: TensorRTEngine, device_options: DeviceOptions, name: str, fast: bool = True) -> CudaBackend:
+    if device_options.device == "cpu":
         raise DeployError(f"{name} cannot run on the CPU. Build one that can: mqa-deploy build-engine --target cpu")
-    plan = load_plan(stored, placing.gpu or 0, name)
+    plan = load_plan(stored, device_options.gpu or 0, name)
     library, gpu = plan.library, plan.gpu
     open_network: Callable[[int], TensorRTNetwork] = partial(TensorRTNetwork, plan)
     if library.name == RTX:
@@ -128,7 +128,7 @@ def open_tensorrt(stored: TensorRTEngine, placing: Placing, name: str, fast: boo
             compiler = RtxCompiler(plan, f"{sha256(stored.plan)} {library.title} {gpu.name}")
         open_network = partial(RtxNetwork, plan, compiler=compiler)
     profiles = [
-        Profile(tuple(smallest), tuple(largest), partial(open_network, index))
+        ShapeProfile(tuple(smallest), tuple(largest), partial(open_network, index))
         for index, (smallest, _, largest) in enumerate(stored.manifest.build["profiles"])
     ]
     device = f"{gpu.name} and its DLA" if plan.uses_dla else gpu.name

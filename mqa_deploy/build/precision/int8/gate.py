@@ -24,7 +24,7 @@ LABEL_JITTER = 0.032
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateVerdict:
     """mAP figures are in points, out of 100."""
 
     images: int
@@ -76,7 +76,7 @@ class Gate:
         self._drawn = _draw_labels(self._expected, before_nms)
         self._drawn_map = self._score_on_drawn(self._expected)
 
-    def judge(self, candidate: Detector, max_drop: float = 1.0) -> Verdict:
+    def judge(self, candidate: Detector, max_drop: float = 1.0) -> GateVerdict:
         found = detect_all(candidate, self._held_out, **VAL_OPTIONS)
         agreement = agree(self._expected, found, Tolerance(iou=0.5), WORKING_CONF)
         # A partner must come near the threshold, so that halved confidences count as lost detections too.
@@ -85,7 +85,7 @@ class Gate:
         estimate = self._drawn_map - self._score_on_drawn(found)
         noise = NOISE["int8"].times(max(max_drop, 1))
         symptoms = find_symptoms(_likely(self._expected), _likely(found), noise, WORKING_CONF)
-        return Verdict(len(found), estimate, drop, error, agreement.drift(WORKING_CONF)[0], recall, symptoms)
+        return GateVerdict(len(found), estimate, drop, error, agreement.drift(WORKING_CONF)[0], recall, symptoms)
 
     def _score_on_drawn(self, found: list[Detections]) -> float:
         return 100 * score([_pooled(one) for one in found] * (len(self._drawn) // len(found)), self._drawn).map

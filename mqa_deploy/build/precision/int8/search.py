@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from mqa_deploy.build.precision.int8.augment import collage, variations
-from mqa_deploy.build.precision.int8.gate import Gate, TooFewObjects, Verdict
+from mqa_deploy.build.precision.int8.gate import Gate, GateVerdict, TooFewObjects
 from mqa_deploy.build.precision.int8.quantiser import Quantiser, Scheme
 from mqa_deploy.build.precision.int8.sensitivity import RELEVANT_LOGIT, choose_int8_sites, measure_sensitivity
 from mqa_deploy.build.precision.int8.structure import Site
@@ -23,9 +23,9 @@ from mqa_deploy.core.manifest import INPUT, LOGITS, Manifest
 from mqa_deploy.core.progress import Progress
 from mqa_deploy.datasets import Dataset, readable_part
 from mqa_deploy.runtime import Detector
-from mqa_deploy.runtime.backends import Backend, Placing
+from mqa_deploy.runtime.backends import Backend, DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
-from mqa_deploy.runtime.letterbox import letterboxed, place
+from mqa_deploy.runtime.letterbox import letterboxed, plan_letterbox
 from mqa_deploy.runtime.media.images import image_size
 
 MIN_IMAGES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
@@ -39,7 +39,7 @@ SHARES = (0.91, 0.8, 0.65, 0.5)
 @dataclass(frozen=True)
 class Quantised:
     model: onnx.ModelProto
-    verdicts: dict[str, Verdict]
+    verdicts: dict[str, GateVerdict]
     """By the images that were judged on. HELD_OUT is always there."""
     share: float
     calibration_images: int
@@ -110,7 +110,7 @@ def _by_shape(dataset: Dataset) -> Dataset:
 
 
 def _write_variations(held_out: Dataset, manifest: Manifest, folder: Path) -> Dataset:
-    size = place(image_size(held_out.images[len(held_out.images) // 2]), manifest).resized
+    size = plan_letterbox(image_size(held_out.images[len(held_out.images) // 2]), manifest).resized
     paths = []
     for index, image in enumerate(variations(held_out, size, VARIATIONS)):
         paths.append(folder / f"{index}.bmp")
@@ -119,7 +119,7 @@ def _write_variations(held_out: Dataset, manifest: Manifest, folder: Path) -> Da
 
 
 def _open_gates(model: onnx.ModelProto, held_out: Dataset, others: dict[str, Dataset]) -> dict[str, Gate]:
-    with Detector(OnnxRuntimeBackend(model.SerializeToString(), Placing()), bits=held_out.bits) as reference:
+    with Detector(OnnxRuntimeBackend(model.SerializeToString(), DeviceOptions()), bits=held_out.bits) as reference:
         gates = {HELD_OUT: Gate(reference, held_out)}
         for name, images in others.items():
             with suppress(TooFewObjects):  # the build's report lists the images that it was judged on
@@ -131,7 +131,7 @@ def _calibrate(
     model: onnx.ModelProto, manifest: Manifest, dataset: Dataset, scheme: Scheme, progress: Progress
 ) -> tuple[Quantiser, dict[Site, float]]:
     """On the given images, on collages of them and on generated ones. Returns each site's sensitivity too."""
-    size = place((9, 16), manifest).canvas
+    size = plan_letterbox((9, 16), manifest).canvas
 
     def given() -> Iterator[np.ndarray]:
         return (letterboxed(dataset.read(path, manifest.channels), manifest) for path in dataset.images)

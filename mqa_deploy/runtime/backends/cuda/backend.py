@@ -23,7 +23,7 @@ class FastPathOff(UserWarning):
     """Detection goes on by the plain path, with the same results."""
 
 
-class Profile(NamedTuple):
+class ShapeProfile(NamedTuple):
     """A range of input shapes, and how to get a network that serves it."""
 
     smallest: Shape
@@ -37,7 +37,7 @@ class CudaBackend(Backend):
     takes_gpu_frames = True
 
     def __init__(
-        self, manifest: Manifest, gpu: Gpu, profiles: list[Profile], description: str, fast: bool = True
+        self, manifest: Manifest, gpu: Gpu, profiles: list[ShapeProfile], description: str, fast: bool = True
     ) -> None:
         self.manifest, self.gpu, self.description = manifest, gpu, description
         self._kernels: Kernels | None = None
@@ -73,7 +73,7 @@ class CudaBackend(Backend):
                 runner.infer()
         return [LayerTime(name, "kernel", ms / runs) for name, ms in totals.items()]
 
-    def _serving(self, shape: Shape) -> tuple[Profile, Pool[PlainRunner]]:
+    def _serving(self, shape: Shape) -> tuple[ShapeProfile, Pool[PlainRunner]]:
         for profile, pool in self._pools:
             if all(
                 low <= side <= high for low, side, high in zip(profile.smallest, shape, profile.largest, strict=True)
@@ -88,7 +88,7 @@ class CudaBackend(Backend):
             runners.clear()
             self._pools, self._kernels = [], None
 
-    def _open_runner(self, profile: Profile, first_shape: Shape) -> PlainRunner:
+    def _open_runner(self, profile: ShapeProfile, first_shape: Shape) -> PlainRunner:
         network = profile.open_network()
         if kernels := self._kernels:
             runner = FastRunner(self.manifest, self.gpu, network, profile.largest, kernels)

@@ -14,7 +14,7 @@ from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Graph, Pi
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.letterbox import GpuLetterbox
 from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
-from mqa_deploy.runtime.letterbox import Placement, paint
+from mqa_deploy.runtime.letterbox import Letterbox, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
 from mqa_deploy.runtime.tasks.decode import Candidates, decode
 
@@ -29,7 +29,7 @@ class FastRunner(PlainRunner):
     def __init__(self, manifest: Manifest, gpu: Gpu, network: CudaNetwork, largest: Shape, kernels: Kernels) -> None:
         super().__init__(manifest, gpu, network, largest)
         self._kernels = kernels
-        self._letterbox = GpuLetterbox(gpu, kernels, self._stream, largest[1:3], manifest.channels)
+        self._gpu_letterbox = GpuLetterbox(gpu, kernels, self._stream, largest[1:3], manifest.channels)
         # The selection kernel's threshold, followed by its count of rows for each image.
         control_size = 4 * (1 + largest[0])
         self._control = DeviceMemory(gpu, control_size)
@@ -39,14 +39,14 @@ class FastRunner(PlainRunner):
         self._graph: Graph | None = None
         self._runs_at_shape = 0
 
-    def load(self, frames: Sequence[Any], placements: Sequence[Placement], logit_floor: float) -> None:
+    def load(self, frames: Sequence[Any], letterboxes: Sequence[Letterbox], logit_floor: float) -> None:
         self._set_floor(logit_floor)
         size = self.images[0].nbytes
-        for slot, (frame, placement) in enumerate(zip(frames, placements, strict=True)):
-            if isinstance(frame, DeviceFrame) and self._letterbox.matches_opencv(placement):
-                self._letterbox.paint(frame, placement, self._input.address + slot * size)
+        for slot, (frame, letterbox) in enumerate(zip(frames, letterboxes, strict=True)):
+            if isinstance(frame, DeviceFrame) and self._gpu_letterbox.matches_opencv(letterbox):
+                self._gpu_letterbox.paint(frame, letterbox, self._input.address + slot * size)
             else:
-                paint(self._on_host(frame), placement, self.images[slot])
+                paint(self._on_host(frame), letterbox, self.images[slot])
                 self._input.upload(self._stream, slot * size, size)
 
     def run(self) -> None:

@@ -10,7 +10,7 @@ from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.runtime.backends.base import Outputs, Runner
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, InputMemory, PinnedMemory, Stream
 from mqa_deploy.runtime.backends.cuda.frames import download
-from mqa_deploy.runtime.letterbox import Placement
+from mqa_deploy.runtime.letterbox import Letterbox
 from mqa_deploy.runtime.media.images import DeviceFrame
 from mqa_deploy.runtime.tasks.decode import anchor_grid
 
@@ -53,8 +53,8 @@ class PlainRunner(Runner):
             self._bind(shape)
             self._shape = shape
 
-    def load(self, frames: Sequence[Any], placements: Sequence[Placement], logit_floor: float) -> None:
-        super().load([self._on_host(frame) for frame in frames], placements, logit_floor)
+    def load(self, frames: Sequence[Any], letterboxes: Sequence[Letterbox], logit_floor: float) -> None:
+        super().load([self._on_host(frame) for frame in frames], letterboxes, logit_floor)
 
     def infer(self) -> Outputs:
         batch, anchors, classes = self._logits_shape
