@@ -15,6 +15,7 @@ from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.export import export
 from mqa_deploy.runtime.media.video import VideoFile
 from mqa_deploy.runtime.media.writing import write_image
+from mqa_deploy.targets.tensorrt.engine_file import TensorRTEngine
 
 
 class Variant(NamedTuple):
@@ -61,8 +62,9 @@ def build(model: Path, variant: Variant, data: Path) -> tuple[Path, str, str]:
         save_onnx=graph,
     )
     save_onnx(simulate_fp16(onnx.load(graph)), graph)
-    record = built.manifest.build
-    share = f"{record.get('precision_share', record['int8']['share']):.1%}" if variant.calibration else ""
+    record, share = built.manifest.build, ""
+    if record.int8:
+        share = f"{record.int8.share if is_cpu else TensorRTEngine.load(built.path).record.precision_share:.1%}"
     label = f"{'cpu engine' if is_cpu else 'TensorRT graph'}, {built.manifest.precision}"
     if variant is ONE_CAMERA:
         label += ", from one camera"

@@ -6,7 +6,7 @@ It needs a GPU and a CUDA build of PyTorch, but no TensorRT: our network is repl
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +22,24 @@ from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream, call
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.media.images import load_image
+from mqa_deploy.runtime.tasks.base import Tensors
 
 ROUNDS, CALLS, WARM_UP_ROUNDS = 12, 20, 2
 
 
 class RecordedNetwork:
-    def __init__(self, gpu: Gpu, outputs: tuple[np.ndarray, np.ndarray]) -> None:
-        self._outputs = [(DeviceMemory(gpu, output.nbytes), output) for output in outputs]
+    def __init__(self, gpu: Gpu, outputs: Tensors) -> None:
+        self._outputs = outputs
+        self._copies = {name: DeviceMemory(gpu, output.nbytes) for name, output in outputs.items()}
 
-    def bind(self, shape: tuple[int, ...], images: int, boxes: int, logits: int, stream: Stream) -> None:
-        self._targets = boxes, logits
-        for memory, output in self._outputs:
-            stream.upload(memory.address, output.ctypes.data, output.nbytes)
+    def bind(self, shape: tuple[int, ...], addresses: Mapping[str, int], stream: Stream) -> None:
+        self._addresses = addresses
+        for name, output in self._outputs.items():
+            stream.upload(self._copies[name].address, output.ctypes.data, output.nbytes)
 
     def enqueue(self, stream: Stream) -> None:
-        for target, (memory, output) in zip(self._targets, self._outputs, strict=True):
-            call("cuMemcpyDtoDAsync", target, memory.address, output.nbytes, stream.handle)
+        for name, output in self._outputs.items():
+            call("cuMemcpyDtoDAsync", self._addresses[name], self._copies[name].address, output.nbytes, stream.handle)
 
     def can_be_captured(self, stream: Stream) -> bool:
         return True

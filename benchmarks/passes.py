@@ -19,10 +19,10 @@ from mqa_deploy.build.options import TensorRTOptions
 from mqa_deploy.build.precision.fp16 import to_fp16
 from mqa_deploy.checking.timing import medians
 from mqa_deploy.core.progress import silent
+from mqa_deploy.core.targets import TARGETS
 from mqa_deploy.export import export
 from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.pipeline import example_feeds
-from mqa_deploy.graph_opt.targets import PASSES
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import open_session
@@ -67,8 +67,9 @@ def whole_models(data: Path) -> str:
 
 
 def each_pass(plain: onnx.ModelProto) -> str:
+    passes_by_target = {target.name: target.module("passes").PASSES for target in reversed(TARGETS)}
     gains: dict[str, dict[str, str]] = {}
-    for target, passes in PASSES.items():
+    for target, passes in passes_by_target.items():
         complete, reports = rewrite(plain, passes)
         names = dict.fromkeys(report.name for report in reports if report.fired)
         without = {name: rewrite(plain, [one for one in passes if one.name != name])[0] for name in names}
@@ -85,7 +86,8 @@ def each_pass(plain: onnx.ModelProto) -> str:
         for name, text in texts.items():
             gains.setdefault(name, {})[target] = text
     return markdown(
-        ["Without", *PASSES], [[name, *(row.get(target, "") for target in PASSES)] for name, row in gains.items()]
+        ["Without", *passes_by_target],
+        [[name, *(row.get(target, "") for target in passes_by_target)] for name, row in gains.items()],
     )
 
 

@@ -17,8 +17,8 @@ from mqa_deploy.build.request import Request
 from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.datasets import load_dataset
 from mqa_deploy.demo.shapes import draw_scene
+from mqa_deploy.runtime.tasks.detect import DETECT
 from mqa_deploy.runtime.tasks.symptoms import FALSE_ALARM, most_by_chance
-from mqa_deploy.runtime.tasks.verdict import compare_detections
 from mqa_deploy.targets.tensorrt.graph import graph_for_tensorrt
 from mqa_deploy.verify import verify
 from tests.support.compare import assert_sound_on_random_subsets
@@ -83,8 +83,8 @@ def test_one_still_object_in_many_frames_counts_once():
         boxes[:, 2] += growth
         return [Detections(boxes, np.full(11, 0.9, np.float32), np.arange(11), tuple("abcdefghijk"), (360, 640))] * 40
 
-    assert compare_detections(frames(0), frames(0.7 * np.eye(11)[0]), "int8")[1] == []
-    assert "11 of 11 detections are wider" in compare_detections(frames(0), frames(0.7), "int8")[1][0]
+    assert DETECT.compare(frames(0), frames(0.7 * np.eye(11)[0]), "int8")[1] == []
+    assert "11 of 11 detections are wider" in DETECT.compare(frames(0), frames(0.7), "int8")[1][0]
 
 
 def test_the_gate_fails_every_defect(onnx_file, engines, few_scenes, monkeypatch):

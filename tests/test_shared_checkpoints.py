@@ -23,9 +23,10 @@ from mqa_deploy.measure.val import validate
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.models.trainer import no_downloads
 from mqa_deploy.runtime.tasks.agreement import Tolerance, agree
-from mqa_deploy.runtime.tasks.verdict import compare_detections
+from mqa_deploy.runtime.tasks.detect import DETECT
 from tests.support.compare import assert_sound_on_random_subsets
 from tests.support.defects import larger_boxes_at_one_level, lost_level, plant
+from tests.support.records import tensorrt_record
 
 MQA, STOCK = "yolo26n-mqa.pt", "yolo26n.pt"
 
@@ -97,8 +98,8 @@ def test_int8_from_the_calibration_folder_alone(rtx, shared, exported, val, tmp_
     model, graph = exported(MQA), tmp_path / "graph.onnx"
     options, data = TensorRTOptions(sm=86 if target == "tensorrt" else None), shared / "data/coco/images/calib"
     built = build_engine(model, target=target, precision="int8", data=data, tensorrt=options, save_onnx=graph)
-    runnable, build = built.path if built.was_run else graph, built.manifest.build
-    assert build.get("precision_share", build["int8"]["share"]) >= 0.9
+    runnable = built.path if built.was_run else graph
+    assert built.manifest.build.int8.share >= 0.9 and (target == "cpu" or tensorrt_record(built).precision_share >= 0.9)
     assert mean_ap(model, val) - mean_ap(runnable, val) <= allowed
     expected, found = (Detector(one, conf=0.1)(val.images) for one in (model, runnable))
     assert agree(expected, found, Tolerance(iou=0.5)).drift()[0] < 0.02
@@ -121,7 +122,7 @@ def test_a_defect_at_any_one_level_is_found(exported, val, monkeypatch):
     expected = detect(images := val.images[:100])
     for defect, stride in product((lost_level, larger_boxes_at_one_level), (8, 16, 32)):
         plant(monkeypatch, "fp32", partial(defect, stride=stride))
-        assert compare_detections(expected, detect(images), "int8")[1], (defect.__name__, stride)
+        assert DETECT.compare(expected, detect(images), "int8")[1], (defect.__name__, stride)
 
 
 def test_val_agrees_with_ultralytics_saved_predictions(shared, exported, ultralytics_model, tmp_path):

@@ -1,24 +1,21 @@
 """Comparing an engine, or the graph that it is built from, with the FP32 ONNX."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
 
 from mqa_deploy.build.bias import BiasCheck
-from mqa_deploy.build.precision.int8.search import HELD_OUT, Quantised
 from mqa_deploy.checking.probes import extreme_images, probe_images
-from mqa_deploy.checking.tensors import GraphRun, Tensors, rms_error
+from mqa_deploy.checking.tensors import GraphRun, rms_error
 from mqa_deploy.checking.timing import medians
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
+from mqa_deploy.core.manifest import INPUT, Manifest, canvas_text
 from mqa_deploy.runtime import Detector
 from mqa_deploy.runtime.backends import Backend
-from mqa_deploy.runtime.backends.base import Outputs
 from mqa_deploy.runtime.letterbox import plan_letterbox
+from mqa_deploy.runtime.tasks.base import Tensors
 
 # Root-mean-square error over the outputs' spread. Sound engines measure a third of these or less.
 # "int8" compares an engine with its own Q/DQ graph, where one flipped rounding spreads like quantisation noise.
@@ -40,18 +37,14 @@ def range_feeds(manifest: Manifest) -> list[Tensors]:
     return [{INPUT: images} for images in (probe_images(shape, 1), probe_images(shape, 2), *extreme_images(shape))]
 
 
-def outputs_of(model: onnx.ModelProto) -> Callable[[np.ndarray], Outputs]:
+def outputs_of(model: onnx.ModelProto) -> Callable[[np.ndarray], Tensors]:
     run = GraphRun(model)
 
-    def infer(images: np.ndarray) -> Outputs:
-        found = run({INPUT: images})
-        return found[BOXES], found[LOGITS]
-
-    return infer
+    return lambda images: run({INPUT: images})
 
 
 def compare(
-    infer: Callable[[np.ndarray], Outputs],
+    infer: Callable[[np.ndarray], Tensors],
     reference: onnx.ModelProto,
     manifest: Manifest,
     precision: str,
@@ -68,15 +61,15 @@ def compare(
 
 
 def mismatch(
-    infer: Callable[[np.ndarray], Outputs], reference: onnx.ModelProto, manifest: Manifest, precision: str
+    infer: Callable[[np.ndarray], Tensors], reference: onnx.ModelProto, manifest: Manifest, precision: str
 ) -> tuple[float, str | None]:
     """The largest root-mean-square error on the probe images, and what is wrong, if anything is."""
     run_reference, biases, worst = outputs_of(reference), BiasCheck(manifest), 0.0
     for images in (feed[INPUT] for feed in probe_feeds(manifest)):
         found, expected = infer(images), run_reference(images)
-        worst = max(worst, *map(rms_error, found, expected))
+        worst = max(worst, *(rms_error(found[name], expected[name]) for name in expected))
         if worst > ALLOWED_ERROR[precision]:
-            finding = "are not finite" if np.isinf(worst) else f"are off by {worst:.1%} of their spread"
+            finding = "are not finite" if np.isinf(worst) else f"are off by {worst:.1%}"
             limit = f"limit for {precision}: {ALLOWED_ERROR[precision]:.1%}"
             return worst, f"at {canvas_text(images.shape[1:3])} its outputs {finding} ({limit})"
         biases.add(found, expected, images.shape[1:3])
@@ -95,14 +88,3 @@ def latencies(backends: dict[str, Backend]) -> dict[str, float]:
     finally:
         for detector in detectors.values():
             detector.close()
-
-
-def int8_record(quantised: Quantised) -> dict[str, Any]:
-    """What the manifest keeps of a quantisation."""
-    return {
-        **asdict(quantised.verdicts[HELD_OUT]),
-        "other_images": {name: asdict(verdict) for name, verdict in quantised.verdicts.items() if name != HELD_OUT},
-        "share": quantised.share,
-        "calibration_images": quantised.calibration_images,
-        "float_convs": quantised.float_convs,
-    }

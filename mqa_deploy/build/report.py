@@ -1,10 +1,16 @@
 """What a build did and what it proved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.targets.tensorrt.kernels import Kernel
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
 
 
 @dataclass
@@ -15,8 +21,10 @@ class Built:
     """Whether the engine itself ran here, rather than only the graph that it was built from."""
     error: float | None = None
     """Root-mean-square difference from the ONNX, over the outputs' spread. None for INT8, which the gate judges."""
-    kernels: list[list[Kernel]] = field(default_factory=list)
-    """For each TensorRT profile."""
     latency_ms: dict[str, float] = field(default_factory=dict)
     """Frame to boxes, by precision."""
-    notes: list[str] = field(default_factory=list)
+    details: list[str | Table] = field(default_factory=list)
+    """What the target has to say about the engine, for people."""
+
+    def summary(self) -> str:
+        return f"{self.manifest.precision} with {self.manifest.build.library}"

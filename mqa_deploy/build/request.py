@@ -1,22 +1,20 @@
-"""What a build is asked for, and the steps that every target starts with."""
+"""What a target's builder is asked for, and the step that every one starts with."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 
 from mqa_deploy.build.checks import probe_feeds
-from mqa_deploy.build.precision.int8.quantiser import Scheme
-from mqa_deploy.build.precision.int8.search import Quantised, quantise_within
+from mqa_deploy.build.options import TensorRTOptions
+from mqa_deploy.build.precision.int8.search import Calibration
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import copy_of
 from mqa_deploy.core.progress import Progress, silent
-from mqa_deploy.datasets import Dataset
-from mqa_deploy.graph_opt import Target, optimize
+from mqa_deploy.graph_opt import optimize
 from mqa_deploy.graph_opt.editor import Pass
 from mqa_deploy.graph_opt.report import attention_blocks
-from mqa_deploy.runtime.backends import Backend
 
 
 @dataclass(frozen=True)
@@ -26,28 +24,18 @@ class Request:
     output: Path
     precision: str | None
     """"fp32", "fp16", "int8", or None for the target's default."""
-    dataset: Dataset | None = None
-    max_drop: float = 1.0
+    calibration: Calibration | None = None
+    """Given if the graph is to be quantised to INT8."""
+    options: TensorRTOptions = field(default_factory=TensorRTOptions)
     optimize: bool = True
     save_onnx: Path | None = None
     progress: Progress = silent
-    validation: Dataset | None = None
-    """Images that the INT8 gate also judges by."""
 
-    def quantised(
-        self, model: onnx.ModelProto, scheme: Scheme, open_candidate: Callable[[onnx.ModelProto], Backend]
-    ) -> Quantised:
-        assert self.dataset is not None
-        return quantise_within(
-            self.max_drop, model, self.manifest, self.dataset, scheme, open_candidate, self.progress, self.validation
-        )
-
-    def optimised_for(self, target: Target, skip: Sequence[Pass] = ()) -> tuple[onnx.ModelProto, Manifest]:
+    def optimised_for(self, target: str, skip: Sequence[Pass] = ()) -> tuple[onnx.ModelProto, Manifest]:
         """The graph, and a manifest that records its attention blocks."""
-        self.progress(f"Optimising the graph for {target}")
-        model = (
-            optimize(self.model, target, probe_feeds(self.manifest), skip).model
-            if self.optimize
-            else copy_of(self.model)
-        )
-        return model, replace(self.manifest, build={**self.manifest.build, "attention": attention_blocks(model)})
+        if self.optimize:
+            self.progress(f"Optimising the graph for {target}")
+            model = optimize(self.model, target, probe_feeds(self.manifest), skip).model
+        else:
+            model = copy_of(self.model)
+        return model, self.manifest.with_build(attention=tuple(attention_blocks(model)))

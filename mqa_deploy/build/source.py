@@ -11,14 +11,13 @@ from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import load_onnx, read_manifest
 from mqa_deploy.core.progress import Progress, silent
+from mqa_deploy.core.targets import is_checkpoint, target_of
 from mqa_deploy.graph_opt.layouts.from_ultralytics import from_ultralytics
-from mqa_deploy.runtime.artefacts import kind_of
 
 
 def as_onnx(path: Path, code: Sequence[PathLike] = (), progress: Progress = silent) -> tuple[onnx.ModelProto, Manifest]:
     """A graph with our inputs and outputs, from our export, Ultralytics' export or a checkpoint."""
-    kind = kind_of(path)
-    if kind == "checkpoint":
+    if is_checkpoint(path):
         from mqa_deploy.export.exporter import to_onnx
         from mqa_deploy.export.loading.checkpoint import load_checkpoint
 
@@ -26,7 +25,7 @@ def as_onnx(path: Path, code: Sequence[PathLike] = (), progress: Progress = sile
         for note in exported.notes:
             warnings.warn(note, stacklevel=2)
         return exported.model, exported.manifest
-    if kind != "onnx":
+    if target_of(path).has_engines:
         raise DeployError(f"{path} is already an engine; expected the .onnx or the checkpoint that it was made from.")
     model = load_onnx(path)
     manifest = read_manifest(model, path)

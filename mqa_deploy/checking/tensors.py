@@ -10,10 +10,9 @@ import onnx
 from mqa_deploy.core.onnx_files import copy_of
 from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import open_session, ort
+from mqa_deploy.runtime.tasks.base import Tensors
 
 FP32_TOLERANCE = 1e-4
-
-Tensors = dict[str, np.ndarray]
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:

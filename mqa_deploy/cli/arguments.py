@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.targets import Target
 
 Code = Annotated[
     list[str] | None,
@@ -25,6 +26,10 @@ AllowUnusedWeights = Annotated[
 ]
 Bits = Annotated[int | None, Option(help="How many bits of a 16-bit image are used, such as 12.")]
 MaxDrop = Annotated[float, Option(help="The mAP points that INT8 may lose.")]
+
+
+def choices(targets: list[Target]) -> str:
+    return "|".join(target.name for target in targets)
 
 
 def parse_size(text: str | None) -> int | tuple[int, int] | None:

@@ -13,12 +13,15 @@ from mqa_deploy.cli.arguments import (
     MaxDrop,
     Optimize,
     Output,
+    choices,
     parse_canvas,
     parse_size,
     word,
 )
 from mqa_deploy.cli.output import progress, say, table
+from mqa_deploy.core.build_record import Int8Record
 from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.targets import TARGETS, engine_targets
 
 if TYPE_CHECKING:
     from mqa_deploy.build.report import Built
@@ -64,14 +67,14 @@ def export(
 def optimize(
     model: Annotated[Path, Argument(help="Any ONNX file.")],
     output: Output = None,
-    target: Annotated[str, Option(metavar="tensorrt|cpu|onnxruntime", help="What will run it.")] = "tensorrt",
+    target: Annotated[str, Option(metavar=choices(TARGETS), help="What will run it.")] = "tensorrt",
 ) -> None:
     """ONNX -> ONNX with the same inputs, outputs and metadata, folded for one target."""
     from mqa_deploy.graph_opt.pipeline import optimize_file
 
     with progress() as step:
         step("Optimising and checking the graph")
-        path, done = optimize_file(model, output, word(target))  # type: ignore[arg-type]
+        path, done = optimize_file(model, output, word(target) or "")
     rows = [
         (
             report.name,
@@ -91,7 +94,7 @@ def optimize(
 def build_engine(
     model: Annotated[Path | None, Argument(help="An .onnx or a checkpoint. Default: the only .onnx here.")] = None,
     output: Output = None,
-    target: Annotated[str, Option(metavar="tensorrt|cpu", help="cpu builds with OpenVINO.")] = "tensorrt",
+    target: Annotated[str, Option(metavar=choices(engine_targets()), help="What will run the engine.")] = "tensorrt",
     fp16: Annotated[bool, Option("--fp16", help="TensorRT only. What would overflow stays in fp32.")] = False,
     fp32: Annotated[bool, Option("--fp32", help="TensorRT's default. For cpu, turns bf16 off.")] = False,
     int8: Annotated[bool, Option("--int8", help="Calibrate on --data, and fail if accuracy is lost.")] = False,
@@ -145,67 +148,47 @@ def quantize(
     with progress() as step:
         built = build.quantize(model, data, output, max_drop=max_drop, bits=bits, code=code or (), progress=step)
     say(f"Wrote {built.path}. On the device, run: mqa-deploy build-engine {built.path.name}")
-    _report_int8(built.manifest.build["int8"])
+    _report_int8(built.manifest.build.int8)
 
 
 def _report(built: "Built") -> None:
-    build, precision = built.manifest.build, built.manifest.precision
-    say(f"Wrote {built.path}: {precision}, built with {build['library']}.")
-    if build.get("float_type") == "bf16":
-        say("This CPU has bf16, so float layers compute in it, with the decode in fp32. --fp32 turns that off.")
-    if "precision_share" in build:
-        say(f"Its kernels do {build['precision_share']:.0%} of the convolution arithmetic in {precision}.")
-    if built.kernels:
-        rows = [
-            (
-                ("up to " if low[1:] != high[1:] else "") + f"{high[1]}x{high[2]}",
-                len(kernels),
-                f"{sum(kernel.is_attention for kernel in kernels)} of {len(build.get('attention', ()))}",
-                f"{sum(kernel.bytes_moved for kernel in kernels) / 1e6:.1f}" if low == high else "",
-            )
-            for (low, _, high), kernels in zip(build["profiles"], built.kernels, strict=False)
-        ]
-        table(("Profile", "Kernels", "Fused attention", "MB read and written"), rows)
-    if build.get("fp32_nodes"):
-        say(f"{len(build['fp32_nodes'])} node(s) stay in fp32, starting with {build['fp32_nodes'][0]}.")
-    if "int8" in build:
-        _report_int8(build["int8"])
+    record = built.manifest.build
+    say(f"Wrote {built.path}: {built.manifest.precision}, built with {record.library}.")
+    for detail in built.details:
+        if isinstance(detail, str):
+            say(detail)
+        else:
+            table(detail.header, detail.rows)
+    if record.fp32_nodes:
+        say(f"{len(record.fp32_nodes)} node(s) stay in fp32, starting with {record.fp32_nodes[0]}.")
+    _report_int8(record.int8)
     if built.error is not None:
-        subject = "The engine was run and" if built.was_run else "Its graph, rounded to FP16 at every node,"
-        say(f"{subject} matches the ONNX to {built.error:.2%} of the outputs' spread.")
+        _report_error(built.error, built)
     if not built.was_run:
         say("The engine was built and NOT run: there is no GPU for it here. Check it there with mqa-deploy verify.")
     if built.latency_ms:
-        say(
-            "A 1280x720 frame takes "
-            + ", ".join(f"{ms:.1f} ms in {name}" for name, ms in built.latency_ms.items())
-            + "."
+        times = ", ".join(f"{ms:.1f} ms in {precision}" for precision, ms in built.latency_ms.items())
+        say(f"A 1280x720 frame takes {times}.")
+
+
+def _report_error(error: float, built: "Built") -> None:
+    from mqa_deploy.build.checks import ALLOWED_ERROR
+
+    subject = "The engine was run and" if built.was_run else "Its graph, rounded to FP16 at every node,"
+    limit = ALLOWED_ERROR[built.manifest.precision]
+    say(f"{subject} matches the ONNX: its largest error is {error:.2%} (limit: {limit:.1%}).")
+
+
+def _report_int8(record: Int8Record | None) -> None:
+    if record is None:
+        return
+    say(f"{record.share:.0%} of the convolution arithmetic is INT8, calibrated on {record.calibration_images} images.")
+    rows = []
+    for name, one in record.judged_on.items():
+        on_labels = "" if one.labelled_drop is None else f"{one.labelled_drop:.2f} +- {one.labelled_error:.2f}"
+        rows.append(
+            (f"{one.images} {name}", f"{one.estimated_drop:.2f}", on_labels, f"{one.drift:.3f}", f"{one.recall:.1%}")
         )
-    for note in built.notes:
-        say(note)
-
-
-def _report_int8(record: dict[str, Any]) -> None:
-    say(
-        f"{record['share']:.0%} of the convolution arithmetic is quantised, "
-        f"calibrated on {record['calibration_images']} images."
-    )
-    verdicts = {"held-out images": record, **record.get("other_images", {})}
-
-    def on_labels(verdict: dict[str, Any]) -> str:
-        drop = verdict["labelled_drop"]
-        return "" if drop is None else f"{drop:.2f} +- {verdict['labelled_error']:.2f}"
-
-    rows = [
-        (
-            f"{one['images']} {name}",
-            f"{one['estimated_drop']:.2f}",
-            on_labels(one),
-            f"{one['drift']:.3f}",
-            f"{one['recall']:.1%}",
-        )
-        for name, one in verdicts.items()
-    ]
     table(("Judged on", "mAP lost, estimated", "mAP lost on the labels", "Score drift", "Recall of FP32"), rows)
 
 

@@ -35,7 +35,8 @@ def doctor(
 def _test(device: str | None) -> None:
     """Each result is printed as it comes, so that an interrupted run still leaves a report."""
     from mqa_deploy.doctor.machine import describe_machine
-    from mqa_deploy.doctor.self_test import FAILED, NOT_RUN, PASSED, self_test
+    from mqa_deploy.doctor.results import FAILED, NOT_RUN, PASSED
+    from mqa_deploy.doctor.self_test import self_test
 
     for name, fact in describe_machine().items():
         say(f"{name}: {fact}")

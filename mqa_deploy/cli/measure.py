@@ -10,6 +10,7 @@ from mqa_deploy.cli.arguments import Bits, Code, Device, HeadName, JsonFile, Thr
 from mqa_deploy.cli.output import progress, say, table, write_json
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import check_output
+from mqa_deploy.core.targets import model_files
 
 Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
 Data = Annotated[Path, Option(help="A data YAML, a folder or list of images, or a COCO JSON.")]
@@ -55,7 +56,7 @@ def val(
         dataset = load_dataset(data, split, annotations, backend.manifest.names, bits)
         with Detector(backend, canvas=parse_canvas(canvas) if canvas else None, bits=dataset.bits) as detector:
             for output in filter(None, (json_file, plot)):
-                _check_report(output, model, data, *filter(None, [annotations]), *dataset.images * output.exists())
+                _check_report(output, [model], data, annotations, *dataset.images * output.exists())
             accuracy = validate(detector, dataset, step, max_det)
     rows = [(row["name"], row["objects"], _points(row["map"]), _points(row["map50"])) for row in accuracy.by_class]
     table(("Class", "Objects", "mAP50-95", "mAP50"), [row for row in rows if row[1]])
@@ -120,7 +121,7 @@ def bench(
     from mqa_deploy.measure.bench import bench
     from mqa_deploy.runtime.backends import DeviceOptions
 
-    _check_report(json_file, *models, *filter(None, [image]))
+    _check_report(json_file, models, image)
     with progress() as step:
         results = bench(models, _frame(image, size), DeviceOptions(word(device), threads), frames, step)
     stages = [
@@ -157,7 +158,7 @@ def profile(
     from mqa_deploy.measure.profile import profile
     from mqa_deploy.runtime.backends import DeviceOptions, open_backend
 
-    _check_report(json_file, model, *filter(None, [image]))
+    _check_report(json_file, [model], image)
     found = profile(open_backend(model, DeviceOptions(word(device), threads)), _frame(image, size))
     total = sum(found.blocks.values())
     table(("Layer", "Kind", "ms"), [(name, kind, f"{ms:.3f}") for name, kind, ms in found.layers[:top]])
@@ -172,7 +173,7 @@ def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None
     """What a file holds, and which attention blocks were found and folded."""
     from mqa_deploy.measure.inspect import inspect
 
-    _check_report(json_file, model)
+    _check_report(json_file, [model])
     facts = inspect(model, code or ())
     blocks = facts["attention"]
     table((model.name, ""), [(key, _brief(value)) for key, value in facts.items() if key != "attention" and value])
@@ -184,14 +185,10 @@ def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None
         write_json(json_file, facts)
 
 
-def _check_report(path: Path | None, *inputs: Path) -> None:
+def _check_report(path: Path | None, models: list[Path], *inputs: Path | None) -> None:
     """A model's sidecar is an input too, and has the natural name for a report on it."""
-    from mqa_deploy.runtime.artefacts import KIND_OF_SUFFIX, sidecar_of
-
     if path:
-        check_output(
-            path, *inputs, *(sidecar_of(one) for one in inputs if KIND_OF_SUFFIX.get(one.suffix) == "tensorrt")
-        )
+        check_output(path, *(file for model in models for file in model_files(model)), *filter(None, inputs))
 
 
 def _frame(image: Path | None, size: str) -> Any:

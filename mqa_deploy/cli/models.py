@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mqa_deploy.cli.arguments import Code, Output, parse_list, word
+from mqa_deploy.cli.arguments import Code, Output, choices, parse_list, word
 from mqa_deploy.cli.output import complain, say, table
 from mqa_deploy.core.errors import DeployError
+from mqa_deploy.core.targets import engine_targets
 
 if TYPE_CHECKING:
     from mqa_deploy.models.graft import Plan
@@ -95,7 +96,9 @@ def ablate(
     mode: Mode = "parallel",
     epochs: Epochs = None,
     freeze_epochs: FreezeEpochs = None,
-    target: Annotated[str, Option(metavar="cpu|tensorrt", help="The engine that is timed and scored.")] = "cpu",
+    target: Annotated[
+        str, Option(metavar=choices(engine_targets()), help="The engine that is timed and scored.")
+    ] = "cpu",
     precision: Annotated[str | None, Option(metavar="fp32|fp16|int8", help="Default: the target's own.")] = None,
 ) -> None:
     """Compare windows or positions on your data and hardware, changing one thing at a time."""

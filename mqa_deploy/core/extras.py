@@ -13,6 +13,7 @@ EXTRA_FOR_MODULE = {
     "cv2": "opencv",
     "faster_coco_eval": "build",
     "matplotlib": "build",
+    "msgspec": "",
     "polygraphy": "build",
     "pyarrow": "ray",
     "onnx": "build",

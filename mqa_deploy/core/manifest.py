@@ -1,21 +1,28 @@
-"""What every artefact says about itself. docs/artefacts.md describes the stored form."""
+"""What every model file says about itself. `manifest_json` holds the stored form."""
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
-from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.build_record import BuildRecord
+from mqa_deploy.core.errors import DeployError
 
-FORMAT_VERSION = 1
-METADATA_KEY = "mqa_deploy"
-INPUT, BOXES, LOGITS = "images", "boxes", "logits"
+INPUT = "images"
 MAX_SIDE = 8192
 MAX_BATCH = 256
 
 Head = Literal["nms", "nms-free"]
 Canvas = tuple[int, int]
+"""The (height, width) of the network's input, onto which an image is resized and padded."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the network's outputs: float32 [batch, anchors, width]. An anchor is one cell of one level of the head."""
+
+    name: str
+    width: int
 
 
 @dataclass(frozen=True)
@@ -53,11 +60,14 @@ class Manifest:
     imgsz: Canvas
     fixed_canvas: bool
     head: Head
+    task: str
+    outputs: tuple[Output, ...]
     channels: int = 3
     max_batch: int = 1
     precision: str = "fp32"
     source: dict[str, Any] = field(default_factory=dict)
-    build: dict[str, Any] = field(default_factory=dict)
+    """Where the model came from, for people. No behaviour depends on it."""
+    build: BuildRecord = field(default_factory=BuildRecord)
 
     def __post_init__(self) -> None:
         expectations = {
@@ -67,8 +77,7 @@ class Manifest:
             "head": self.head in get_args(Head),
             "channels": self.channels in (1, 3),
             "max_batch": _all_within([self.max_batch], MAX_BATCH),
-            "source": isinstance(self.source, dict),
-            "build": isinstance(self.build, dict),
+            "outputs": bool(self.outputs) and all(output.width > 0 for output in self.outputs),
         }
         for key, holds in expectations.items():
             if not holds:
@@ -107,27 +116,9 @@ class Manifest:
     def input_shape(self, canvas: Canvas, batch: int = 1) -> tuple[int, int, int, int]:
         return (batch, *canvas, self.channels)
 
-    def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False, indent=1)
-
-    @classmethod
-    def from_json(cls, text: str | bytes, origin: object) -> "Manifest":
-        try:
-            fields = json.loads(text)
-            version = fields["format_version"]
-            if version != FORMAT_VERSION:
-                raise DeployError(
-                    f"{origin} has format version {version!r}; this release reads version {FORMAT_VERSION}. "
-                    "Upgrade mqa-deploy."
-                )
-            del fields["format_version"]
-            fields.update({key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
-            return cls(**fields)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise DeployError(
-                f"The manifest in {origin} is damaged or not ours ({type(error).__name__}: {brief(error)}). "
-                "Copy the file again, or make it again."
-            ) from error
+    def with_build(self, **changes: Any) -> "Manifest":
+        """A copy with these fields of its build record changed."""
+        return replace(self, build=replace(self.build, **changes))
 
 
 def canvas_text(canvas: Canvas) -> str:

@@ -7,7 +7,8 @@ from google.protobuf.message import DecodeError
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, existing_file, write_files
-from mqa_deploy.core.manifest import METADATA_KEY, Manifest
+from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.manifest_json import METADATA_KEY, manifest_from_json, manifest_to_json
 
 
 def load_onnx(path: PathLike) -> onnx.ModelProto:
@@ -32,11 +33,11 @@ def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
 
 def read_manifest(model: onnx.ModelProto, origin: object = "the model") -> Manifest | None:
     text = metadata_of(model).get(METADATA_KEY)
-    return None if text is None else Manifest.from_json(text, origin)
+    return None if text is None else manifest_from_json(text, origin)
 
 
 def write_manifest(model: onnx.ModelProto, manifest: Manifest) -> None:
-    onnx.helper.set_model_props(model, {**metadata_of(model), METADATA_KEY: manifest.to_json()})
+    onnx.helper.set_model_props(model, {**metadata_of(model), METADATA_KEY: manifest_to_json(manifest)})
 
 
 def opset_of(model: onnx.ModelProto) -> int:

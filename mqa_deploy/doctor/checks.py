@@ -1,26 +1,22 @@
 """The checks of `doctor --test`. Each returns what it found, or raises DeployError."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
-from mqa_deploy.doctor import toy_network
 from mqa_deploy.measure.bench import StageClock
 from mqa_deploy.runtime import Detections, Detector
-from mqa_deploy.runtime.artefacts import TensorRTEngine, kind_of
-from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
+from mqa_deploy.runtime.backends import Backend
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
-from mqa_deploy.runtime.tasks.verdict import compare_detections
-from mqa_deploy.targets.tensorrt.run import open_tensorrt
+from mqa_deploy.runtime.tasks import task_of
+from mqa_deploy.runtime.tasks.agreement import tolerance_name
 
 # Runs of one size are replayed as a CUDA graph, and a change of size must end that.
 SIZES = ((1080, 1920),) * 4 + ((720, 1280), (640, 480), (333, 517), (512, 512), (1080, 1920)) + ((360, 640),) * 7
@@ -29,31 +25,29 @@ THREADS = 8
 TIMED_CALLS, WARM_UP_CALLS = 100, 20
 
 
+Opener = Callable[[], Backend]
+
+
 @dataclass(frozen=True)
 class Subject:
-    """What is under test: an engine of the bundled model or, with none, the toy network on the GPU."""
+    """What is under test, and what it must agree with. Both are opened in the check's own process."""
 
-    engine: Path | None
-    fast: bool = False
+    open_backend: Opener
+    open_reference: Opener
 
     def open(self) -> Backend:
-        warnings.simplefilter("error", FastPathOff)  # each check has a process to itself
-        if self.engine is None:
-            return toy_network.open_on_gpu(self.fast)
-        if kind_of(self.engine) == "cpu":
-            return open_backend(self.engine, DeviceOptions())
-        return open_tensorrt(TensorRTEngine.load(self.engine), DeviceOptions(), self.engine.name, self.fast)
+        warnings.simplefilter("error", FastPathOff)
+        return self.open_backend()
 
 
 def matches_reference(subject: Subject) -> str:
-    reference = toy_network.NumpyBackend() if subject.engine is None else open_backend(ONNX, DeviceOptions())
-    backend = subject.open()
+    reference, backend = subject.open_reference(), subject.open()
     agreement = _require_agreement(_one_by_one(reference), _one_by_one(backend), backend)
     return f"{agreement} from {reference.description}"
 
 
-def matches_plain_path(subject: Subject) -> str:
-    _require_identical(_one_by_one(replace(subject, fast=False).open()), _one_by_one(subject.open()))
+def equals_reference(subject: Subject) -> str:
+    _require_identical(_one_by_one(subject.open_reference()), _one_by_one(subject.open()))
     return "identical results"
 
 
@@ -132,8 +126,8 @@ def _one_by_one(backend: Backend) -> list[Detections]:
 
 
 def _require_agreement(expected: Sequence[Detections], found: Sequence[Detections], backend: Backend) -> str:
-    precision = backend.manifest.precision if backend.manifest.precision in ("fp32", "int8") else "half"
-    agreement, failures = compare_detections(expected, found, precision)
+    precision = tolerance_name(backend.manifest.precision)
+    agreement, failures = task_of(backend.manifest).compare(expected, found, precision)
     if not agreement.expected:
         raise DeployError("Nothing was detected, so there was nothing to compare.")
     if failures:

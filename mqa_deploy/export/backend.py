@@ -16,9 +16,10 @@ from mqa_deploy.export.loading.unused_weights import check_weights_are_used
 from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.export.trace import trace
 from mqa_deploy.graph_opt.simplify import simplify
-from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, Outputs, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, Runner
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
-from mqa_deploy.runtime.tasks.decode import Candidates
+from mqa_deploy.runtime.tasks.base import Tensors
+from mqa_deploy.runtime.tasks.selection import Candidates
 
 
 class TorchRunner(Runner):
@@ -28,13 +29,13 @@ class TorchRunner(Runner):
         super().__init__(manifest)
         self.images, self._network, self._lock = np.empty(shape, np.uint8), network, lock
 
-    def infer(self) -> Outputs:
+    def infer(self) -> Tensors:
         with self._lock:  # the head caches its anchors
-            distances, self._logits, self._decoded = self._network.reference(self.images)
-        return distances, self._logits
+            outputs, self._decoded = self._network.reference(self.images)
+        return outputs
 
     def candidates(self, index: int) -> Candidates:
-        rows = self._logits[index].max(axis=1) > self.logit_floor
+        rows = self._outputs[self.task.score_output][index].max(axis=1) > self.logit_floor
         return Candidates(self._decoded[index].xyxy[rows], self._decoded[index].scores[rows], len(rows))
 
 

@@ -10,11 +10,13 @@ import torch
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, first_divergence, layer_of, relative_error
 from mqa_deploy.core.errors import DeployError, brief
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest, canvas_text
+from mqa_deploy.core.manifest import INPUT, Canvas, Manifest, canvas_text
 from mqa_deploy.export.coverage import InputShape
 from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.export.trace import WithTaps, trace
-from mqa_deploy.runtime.tasks.decode import anchor_grid, decode
+from mqa_deploy.runtime.tasks import task_of
+from mqa_deploy.runtime.tasks.anchors import anchor_grid
+from mqa_deploy.runtime.tasks.base import Tensors
 
 
 class Mismatch(NamedTuple):
@@ -71,24 +73,26 @@ class Reference:
             outputs = GraphRun(trace(WithTaps(self._network), self._manifest, traced_at).model)({INPUT: images})
         except Exception:  # a failure to run, which `compare` has already placed
             return None
-        found = dict(zip(taps, list(outputs.values())[2:], strict=False))
+        found = dict(zip(taps, list(outputs.values())[len(self._manifest.outputs) :], strict=False))
         expected = {name: tensor.numpy() for name, tensor in taps.items()}
         return first_divergence(expected, found, FP32_TOLERANCE) or f"the head ({type(self._network.detect).__name__})"
 
-    def _expected(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        distances, logits, decoded = self._network.reference(images)
-        if not (np.isfinite(distances).all() and np.isfinite(logits).all()):
+    def _expected(self, images: np.ndarray) -> Tensors:
+        outputs, decoded = self._network.reference(images)
+        if not all(np.isfinite(output).all() for output in outputs.values()):
             if images.shape[1:3] not in self._manifest.canvases():  # such as the variance of a single pixel
                 raise FloatingPointError("the outputs are not finite")
             raise DeployError("The model returns NaN or infinity in PyTorch: training diverged. Use an earlier one.")
         anchors = anchor_grid(images.shape[1:3], self._manifest.strides)
-        ours = decode(distances[0], logits[0], anchors) if len(anchors) == distances.shape[1] else None
+        rows = {name: output[0] for name, output in outputs.items()}
+        has_our_anchors = all(len(output) == len(anchors) for output in rows.values())
+        ours = task_of(self._manifest).decode(rows, anchors) if has_our_anchors else None
         if ours is None or max(map(relative_error, ours[:2], decoded[0][:2])) > FP32_TOLERANCE:
             raise DeployError(
                 f"At {canvas_text(images.shape[1:3])}, the head ({type(self._network.detect).__name__}) decodes its "
                 "boxes or scores differently from YOLO26's Detect, so the runtime would give other answers."
             )
-        return distances, logits
+        return outputs
 
 
 def _open(model: onnx.ModelProto) -> GraphRun:
@@ -98,11 +102,11 @@ def _open(model: onnx.ModelProto) -> GraphRun:
         raise DeployError(f"ONNX Runtime cannot load the traced graph: {brief(error)}") from error
 
 
-def _difference(run: GraphRun, images: np.ndarray, expected: tuple[np.ndarray, np.ndarray]) -> tuple[float, str]:
+def _difference(run: GraphRun, images: np.ndarray, expected: Tensors) -> tuple[float, str]:
     """The graph's relative error, and how to put it if it is too large."""
     try:
         found = run({INPUT: images})
     except Exception as error:
         return np.inf, f"the graph cannot run, first at {layer_of(brief(error))}"
-    difference = max(map(relative_error, (found[BOXES], found[LOGITS]), expected))
+    difference = max(relative_error(found[name], expected[name]) for name in expected)
     return difference, f"the outputs differ by {difference:.2g} (allowed: {FP32_TOLERANCE:g})"

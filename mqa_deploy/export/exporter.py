@@ -17,6 +17,7 @@ from mqa_deploy.core.files import PathLike, check_output, sha256
 from mqa_deploy.core.manifest import INPUT, MAX_BATCH, MAX_SIDE, Canvas, Head, Manifest, canvas_text
 from mqa_deploy.core.onnx_files import save_onnx, write_manifest
 from mqa_deploy.core.progress import Progress, silent
+from mqa_deploy.core.targets import ONNX_SUFFIXES, check_suffix
 from mqa_deploy.export.check import CheckedShapes, Mismatch, Reference, images_to_check
 from mqa_deploy.export.coverage import InputShape, shapes_to_check
 from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
@@ -24,12 +25,12 @@ from mqa_deploy.export.loading.unused_weights import check_weights_are_used
 from mqa_deploy.export.network import RawOutputModel
 from mqa_deploy.export.trace import Trace, trace
 from mqa_deploy.graph_opt import rewrite
+from mqa_deploy.graph_opt.common_passes import NORMALISE, PORTABLE
 from mqa_deploy.graph_opt.editor import PassReport
 from mqa_deploy.graph_opt.layouts.to_ultralytics import to_ultralytics
 from mqa_deploy.graph_opt.simplify import simplify
-from mqa_deploy.graph_opt.targets import NORMALISE, PORTABLE
-from mqa_deploy.runtime.artefacts import check_suffix
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
+from mqa_deploy.runtime.tasks.detect import DETECT
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def export(
     """Write `output`, by default beside the checkpoint. `imgsz` is a longest side, or one (height, width) canvas."""
     path = Path(output).expanduser() if output else Path(checkpoint).expanduser().with_suffix(".onnx")
     check_output(path, Path(checkpoint), *map(Path, code))
-    check_suffix(path, "onnx")
+    check_suffix(path, ONNX_SUFFIXES)
     if layout not in ("native", "ultralytics"):
         raise DeployError(f"Got the layout {layout!r}; expected 'native' or 'ultralytics'.")
     progress("Loading the checkpoint")
@@ -107,7 +108,7 @@ def describe(
         raise DeployError(f"Got --batch {batch}; expected 1 to {MAX_BATCH}.")
     if checkpoint.channels not in (1, 3):
         raise DeployError(f"The model takes {checkpoint.channels} input channels; expected 3 (colour) or 1 (grey).")
-    manifest = Manifest(
+    manifest = DETECT.manifest(
         names=checkpoint.names,
         strides=tuple(int(stride) for stride in checkpoint.detect.stride),
         imgsz=asked,

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Head
 from mqa_deploy.export.loading.checkpoint import Checkpoint
-from mqa_deploy.runtime.tasks.decode import Candidates
+from mqa_deploy.runtime.tasks.base import Tensors
+from mqa_deploy.runtime.tasks.detect import BOXES, LOGITS
+from mqa_deploy.runtime.tasks.selection import Candidates
 
 
 def _undecoded(predictions: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
@@ -45,7 +47,7 @@ class RawOutputModel(nn.Module):
             return self._raw(self._run(images)[1])
 
     @torch.no_grad()
-    def reference(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Candidates]]:
+    def reference(self, images: np.ndarray) -> tuple[Tensors, list[Candidates]]:
         """The raw outputs, and every anchor as the model's own code decodes it."""
         decoded, predictions = self._run(torch.from_numpy(images))
         if self.head == "nms":
@@ -54,7 +56,7 @@ class RawOutputModel(nn.Module):
                 centres, half = decoded[..., :2], decoded[..., 2:4] / 2
                 decoded = torch.cat([centres - half, centres + half, decoded[..., 4:]], dim=-1)
         distances, logits = (tensor.contiguous().numpy() for tensor in self._raw(predictions))
-        return distances, logits, [Candidates(rows[:, :4], rows[:, 4:]) for rows in decoded.numpy()]
+        return {BOXES: distances, LOGITS: logits}, [Candidates(rows[:, :4], rows[:, 4:]) for rows in decoded.numpy()]
 
     @contextmanager
     def tapped(self) -> Iterator[dict[str, Tensor]]:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.core.errors import DeployError, brief
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Canvas, Manifest
+from mqa_deploy.core.manifest import INPUT, Canvas, Manifest
 from mqa_deploy.core.onnx_files import copy_of
 from mqa_deploy.export.frozen_values import FrozenValues, SourceLine
 from mqa_deploy.export.network import RawOutputModel
-from mqa_deploy.runtime.tasks.decode import anchor_grid
+from mqa_deploy.runtime.tasks.anchors import anchor_grid
 
 # 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
 OPSETS = (17, 18, 20)
@@ -56,7 +56,7 @@ def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
     with _watching(network) as watchers, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         whole = _export(network, images, shapes)
-    for output in whole.graph.output[:2]:
+    for output in whole.graph.output[: len(manifest.outputs)]:
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shapes[output.name]))
     _strip_sources(whole.graph)
     frozen, model = watchers[-1], copy_of(whole)
@@ -75,8 +75,7 @@ def _declared_shapes(manifest: Manifest) -> dict[str, list[Any]]:
     anchors = len(anchor_grid(manifest.imgsz, manifest.strides)) if manifest.fixed_canvas else "anchors"
     return {
         INPUT: [batch, height, width, manifest.channels],
-        BOXES: [batch, anchors, 4],
-        LOGITS: [batch, anchors, len(manifest.names)],
+        **{output.name: [batch, anchors, output.width] for output in manifest.outputs},
     }
 
 
@@ -107,7 +106,7 @@ def _export(network: nn.Module, images: Tensor, shapes: dict[str, list[Any]]) ->
                     dynamo=False,
                     opset_version=opset,
                     input_names=[INPUT],
-                    output_names=[BOXES, LOGITS],
+                    output_names=[name for name in shapes if name != INPUT],
                     dynamic_axes=varying,
                 )
             break

@@ -8,14 +8,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, Tensors, first_divergence, relative_error
+from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, first_divergence, relative_error
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, check_output
 from mqa_deploy.core.onnx_files import load_onnx, save_onnx
+from mqa_deploy.core.targets import target_named
 from mqa_deploy.graph_opt.editor import Editor, Pass, PassReport
 from mqa_deploy.graph_opt.simplify import simplify
-from mqa_deploy.graph_opt.targets import PASSES, TARGETS, Target
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
+from mqa_deploy.runtime.tasks.base import Tensors
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,12 @@ def rewrite(model: onnx.ModelProto, passes: Sequence[Pass]) -> tuple[onnx.ModelP
 
 
 def optimize(
-    model: onnx.ModelProto, target: Target, feeds: Sequence[Tensors] | None = None, skip: Sequence[Pass] = ()
+    model: onnx.ModelProto, target: str, feeds: Sequence[Tensors] | None = None, skip: Sequence[Pass] = ()
 ) -> Optimised:
     """Rewrite for a target, keeping inputs, outputs and metadata, and compare the result with `model` on `feeds`."""
-    if target not in TARGETS:
-        raise DeployError(f"Got the target {target!r}; expected one of {', '.join(TARGETS)}.")
+    passes = [step for step in target_named(target).module("passes").PASSES if step not in skip]
     simplified = simplify(model)
-    result, reports = rewrite(simplified, [step for step in PASSES[target] if step not in skip])
+    result, reports = rewrite(simplified, passes)
     feeds = feeds or example_feeds(simplified)
     try:
         before = GraphRun(model)
@@ -81,7 +81,7 @@ def example_feeds(model: onnx.ModelProto, count: int = 4) -> list[Tensors]:
     return [{name: random(shape, dtypes[name]) for name, shape in example.items()} for example in shapes]
 
 
-def optimize_file(source: PathLike, output: PathLike | None, target: Target) -> tuple[Path, Optimised]:
+def optimize_file(source: PathLike, output: PathLike | None, target: str) -> tuple[Path, Optimised]:
     """`output` is by default beside the source, named for the target."""
     source = Path(source).expanduser()
     path = Path(output).expanduser() if output else source.with_suffix(f".{target}.onnx")

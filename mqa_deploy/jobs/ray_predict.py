@@ -18,11 +18,11 @@ from unittest.mock import patch
 
 from mqa_deploy.core.errors import DeployError, DeviceError, brief
 from mqa_deploy.core.extras import require
+from mqa_deploy.core.targets import model_files, target_of
 from mqa_deploy.jobs.predict.folder import OutputFolder, Saving, job_id, open_folder
 from mqa_deploy.jobs.predict.growing import Record
 from mqa_deploy.jobs.predict.inputs import has_changed, stamp_of
 from mqa_deploy.runtime import Detections, Detector
-from mqa_deploy.runtime.artefacts import kind_of, sidecar_of
 from mqa_deploy.runtime.backends import DeviceOptions
 from mqa_deploy.runtime.media.images import page_count, pages_or_errors
 
@@ -159,7 +159,7 @@ def predict_on_ray(
 
 
 def _needs_gpu(model: Path, options: dict[str, Any]) -> bool:
-    return kind_of(model) == "tensorrt" or str(options.get("device")).startswith("cuda")
+    return target_of(model).needs_gpu or str(options.get("device")).startswith("cuda")
 
 
 def _check_model(model: Path, options: dict[str, Any]) -> None:
@@ -229,7 +229,7 @@ def _map_workers(model: Path, paths: list[str], options: dict[str, Any]) -> Any:
         raise DeployError(f"The Ray cluster has no {'GPU' if on_gpu else f'{threads} CPUs'} to run this model on.")
     step = min(IMAGES_PER_BLOCK, math.ceil(len(paths) / (4 * workers)))
     tables = [arrow.table({"path": paths[start : start + step]}) for start in range(0, len(paths), step)]
-    files = {path.name: path.read_bytes() for path in (model, sidecar_of(model)) if path is model or path.exists()}
+    files = {path.name: path.read_bytes() for path in model_files(model) if path is model or path.exists()}
     return ray.data.from_arrow(tables).map_batches(
         Worker,
         fn_constructor_args=([ray.put(files)], {**options, "threads": threads}),

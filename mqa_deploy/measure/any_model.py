@@ -6,7 +6,7 @@ from pathlib import Path
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Canvas, Head
-from mqa_deploy.runtime.artefacts import kind_of
+from mqa_deploy.core.targets import is_checkpoint
 from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
 
 
@@ -19,7 +19,7 @@ def as_backend(
     allow_unused_weights: bool = False,
 ) -> Backend:
     """The arguments from `code` on concern a checkpoint; any other file has its head and size fixed."""
-    if kind_of(path) == "checkpoint":
+    if is_checkpoint(path):
         from mqa_deploy.export.backend import TorchBackend
         from mqa_deploy.export.loading.checkpoint import load_checkpoint
 

@@ -2,29 +2,30 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Manifest, canvas_text
-from mqa_deploy.runtime.artefacts import CpuEngine, TensorRTEngine, kind_of
+from mqa_deploy.core.targets import is_checkpoint, target_of
 
 
 def inspect(path: PathLike, code: Sequence[PathLike] = ()) -> dict[str, Any]:
     """Plain values. Nothing is run on a GPU, so an engine for another machine can be inspected too."""
     path = Path(path).expanduser()
-    kind = kind_of(path)
-    if kind == "checkpoint":
+    if is_checkpoint(path):
         return _checkpoint(path, code)
-    if kind == "onnx":
+    target = target_of(path)
+    if not target.has_engines:
         return _onnx(path)
-    manifest = (CpuEngine if kind == "cpu" else TensorRTEngine).load(path).manifest
-    return {"kind": f"{kind} engine", **_from_manifest(manifest)}
+    return {"kind": f"{target.name} engine", **_from_manifest(target.module("engine_file").read_manifest(path))}
 
 
 def _from_manifest(manifest: Manifest) -> dict[str, Any]:
-    build = dict(manifest.build)
+    build = {key: value for key, value in asdict(manifest.build).items() if value}
     return {
+        "task": manifest.task,
         "head": manifest.head,
         "precision": manifest.precision,
         "canvas": ("fixed, " if manifest.fixed_canvas else "up to ") + canvas_text(manifest.imgsz),
@@ -32,7 +33,7 @@ def _from_manifest(manifest: Manifest) -> dict[str, Any]:
         "strides": list(manifest.strides),
         "names": list(manifest.names),
         "source": manifest.source,
-        "attention": build.pop("attention", []),
+        "attention": list(build.pop("attention", ())),
         "build": build,
     }
 
@@ -55,7 +56,7 @@ def _checkpoint(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
         "canvas": f"trained at {canvas_text(manifest.imgsz)}",
         "parameters": sum(parameter.numel() for parameter in checkpoint.model.parameters()),
         "layers": [type(layer).__name__ for layer in checkpoint.model.model],
-        "attention": attention_blocks(graph),
+        "attention": [asdict(block) for block in attention_blocks(graph)],
     }
 
 
@@ -74,5 +75,5 @@ def _onnx(path: Path) -> dict[str, Any]:
         "inputs": [onnx.helper.printable_value_info(value).lstrip("%") for value in model.graph.input],
         "outputs": [onnx.helper.printable_value_info(value).lstrip("%") for value in model.graph.output],
         "operators": dict(Counter(node.op_type for node in model.graph.node).most_common()),
-        "attention": attention_blocks(model),
+        "attention": [asdict(block) for block in attention_blocks(model)],
     }

@@ -8,7 +8,7 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.datasets import Dataset, report_damaged
 from mqa_deploy.runtime import Detections, Detector
-from mqa_deploy.runtime.tasks.coco_scores import Accuracy, score
+from mqa_deploy.runtime.tasks.coco_scores import Accuracy
 
 USUAL_MAX_DET = 300
 
@@ -28,7 +28,7 @@ def validate(detector: Detector, dataset: Dataset, progress: Progress = silent, 
     truths = [dataset.truth_for_model(image, one.image_size, one.names) for image, one in found.items()]
     cut_at = [float(one.confidence[-1]) for one in found.values() if len(one) == max_det]
     return replace(
-        score(list(found.values()), truths),
+        detector.task.score(list(found.values()), truths),
         max_det=max_det,
         capped_images=len(cut_at),
         capped_confidence=max(cut_at, default=None),

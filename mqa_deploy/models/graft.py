@@ -13,10 +13,10 @@ from torch import nn
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, check_output, write_files
+from mqa_deploy.core.targets import CHECKPOINT_SUFFIXES, check_suffix
 from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
 from mqa_deploy.export.loading.user_code import under_recorded_names
 from mqa_deploy.models.architecture import Block, adopt, build_block, rows_of, shifted, with_row
-from mqa_deploy.runtime.artefacts import check_suffix
 
 BLOCKS = {"mqa": "MobileMQA", "window": "WindowAttention"}
 MODES = ("parallel", "insert", "replace")
@@ -84,7 +84,7 @@ def graft(
     source = Path(checkpoint).expanduser()
     path = Path(output).expanduser() if output else source.with_name(f"{source.stem}-{plan.block}.pt")
     check_output(path, source)
-    check_suffix(path, "checkpoint")
+    check_suffix(path, CHECKPOINT_SUFFIXES)
     loaded = load_checkpoint(source, code)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

@@ -40,6 +40,9 @@ class Detections:
     """The BGR image, from `stream(keep_images=True)` only."""
     page: int | None = None
     """Which page of `path` this is, from 0, if the file has several."""
+    task: str = "detect"
+    data: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    """Any further values that the task has for each detection."""
 
     def __len__(self) -> int:
         return len(self.confidence)
@@ -51,7 +54,10 @@ class Detections:
     def take(self, which: Any) -> "Detections":
         """Those at an index, at several or in a slice, or where a mask is true."""
         rows = _rows(which, len(self))
-        return replace(self, xyxy=self.xyxy[rows], confidence=self.confidence[rows], class_id=self.class_id[rows])
+        data = {name: values[rows] for name, values in self.data.items()}
+        return replace(
+            self, xyxy=self.xyxy[rows], confidence=self.confidence[rows], class_id=self.class_id[rows], data=data
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""

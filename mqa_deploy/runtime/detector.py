@@ -17,14 +17,15 @@ from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
 from mqa_deploy.runtime.batching import Batch, batches
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is_ours, gpu_is_inherited, note_gpu_owner
-from mqa_deploy.runtime.letterbox import Letterbox, plan_letterbox, to_original
+from mqa_deploy.runtime.letterbox import Letterbox, plan_letterbox
 from mqa_deploy.runtime.media.bit_depth import check_bits
 from mqa_deploy.runtime.media.images import DeviceFrame, SeveralPages, load_image, pages_or_errors, path_of
 from mqa_deploy.runtime.media.live import LiveSource
 from mqa_deploy.runtime.media.sources import find_files, is_video, names_many
 from mqa_deploy.runtime.media.video import VideoFile
 from mqa_deploy.runtime.overlap import overlapped
-from mqa_deploy.runtime.tasks.decode import Selection, select
+from mqa_deploy.runtime.tasks import task_of
+from mqa_deploy.runtime.tasks.selection import Selection, class_ids, select
 
 # Below this many images, compiling for throughput costs more than it saves.
 SHORT_LIST = 8
@@ -68,6 +69,7 @@ class Detector:
         self.manifest, self.names, self.description = backend.manifest, backend.manifest.names, backend.description
         self._rgb, self._bits, self._canvas = rgb, bits, canvas and (canvas[0], canvas[1])
         try:
+            self.task = task_of(self.manifest)
             self._rules = self._rules_with({"classes": classes})
             if self._canvas:
                 self.manifest.check_canvas(self._canvas)
@@ -238,28 +240,16 @@ class Detector:
                 runner.run()
                 candidates = [runner.candidates(slot) for slot in range(len(members))]
             for index, candidate in zip(members, candidates, strict=True):
-                xyxy, confidence, class_id = select(candidate, self.manifest.head, rules)
-                xyxy, size = to_original(xyxy, letterboxes[index]), letterboxes[index].original
-                found[index] = Detections(xyxy, confidence, class_id, self.names, size, paths[index])
+                kept = select(candidate, self.manifest.head, rules)
+                found[index] = self.task.result(candidate, kept, letterboxes[index], self.names, paths[index])
         return [found[index] for index in range(len(images))]
 
     def _rules_with(self, options: dict[str, Any]) -> Selection:
         if options.get("classes") is not None:
             wanted = options["classes"]
             wanted = [wanted] if isinstance(wanted, str | int) else wanted
-            options = {**options, "classes": tuple(index for one in wanted for index in self._class_ids(one))}
+            options = {**options, "classes": tuple(index for one in wanted for index in class_ids(self.names, one))}
         return replace(self._rules, **options) if options else self._rules
-
-    def _class_ids(self, wanted: int | str) -> list[int]:
-        """By exact name, else by name in any letter case, else by index."""
-        text = str(wanted).strip()
-        for same in (str, str.casefold) if isinstance(wanted, str) else ():
-            if ids := [index for index, name in enumerate(self.names) if same(name) == same(text)]:
-                return ids
-        if text.isdecimal() and int(text) < len(self.names):
-            return [int(text)]
-        known = ", ".join(self.names[:20]) + (", ..." if len(self.names) > 20 else "")
-        raise DeployError(f"No class {wanted!r}; expected an index under {len(self.names)} or one of: {known}")
 
 
 def _open_source(frames: Iterable[Any] | PathLike) -> Iterable[Any]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.tasks.decode import Candidates, Selection, select
+from mqa_deploy.runtime.tasks.detect import DETECT
+from mqa_deploy.runtime.tasks.selection import Candidates, Selection, select
 
 
 def manifest_from_metadata(metadata: Mapping[str, str], input_shape: Sequence[Any], origin: object) -> Manifest:
@@ -27,7 +28,7 @@ def manifest_from_metadata(metadata: Mapping[str, str], input_shape: Sequence[An
         is_fixed = all(isinstance(side, int) for side in sides)
         if arguments.get("nms") is True or (isinstance(batch, int) and batch > 1):
             raise DeployError(f"{origin} has NMS or a fixed batch built in. Export it again without nms= and batch=.")
-        return Manifest(
+        return DETECT.manifest(
             names=tuple(str(names[index]) for index in range(len(names))),
             strides=(int(metadata["stride"]),),
             imgsz=tuple(sides if is_fixed else imgsz),
@@ -61,9 +62,9 @@ def candidates_from_output(output: np.ndarray, manifest: Manifest, min_score: fl
 
 def same_best(found: Candidates, expected: Candidates, manifest: Manifest) -> bool:
     """Whether the best detections of `found` are among those of `expected`. Equal scores may come in any order."""
-    xyxy, confidence, class_id = select(found, manifest.head, Selection(conf=0, iou=1, max_det=10))
+    rows, class_id, confidence = select(found, manifest.head, Selection(conf=0, iou=1, max_det=10))
     if not len(confidence) or not np.isclose(confidence[0], expected.scores.max(), rtol=1e-3, atol=1e-6):
         return False
     same_score = np.isclose(expected.scores[:, class_id], confidence, rtol=1e-3, atol=1e-6)
-    same_box = (np.abs(expected.xyxy[:, None] - xyxy) < 0.05).all(axis=2)
+    same_box = (np.abs(expected.xyxy[:, None] - found.xyxy[rows]) < 0.05).all(axis=2)
     return bool((same_score & same_box).any(axis=0).all())

@@ -28,6 +28,7 @@ from mqa_deploy.targets.tensorrt.kernels import from_inspector, share_in
 from tests.support.checkpoints import with_user_block
 from tests.support.compare import assert_like_ultralytics
 from tests.support.graphs import Net, assert_same, randomised, to_onnx
+from tests.support.records import tensorrt_record
 from tests.support.spellings import MultiQuery, Swin, between_convs
 
 SM86 = TensorRTOptions(sm=86)
@@ -36,8 +37,10 @@ SM86 = TensorRTOptions(sm=86)
 def test_a_real_fp16_engine(rtx, onnx_file, tmp_path):
     steps, output, graph = [], tmp_path / "模型.engine", tmp_path / "graph.onnx"
     built = build_engine(onnx_file, output, precision="fp16", tensorrt=SM86, save_onnx=graph, progress=steps.append)
-    assert not built.was_run and "Jetson" in built.notes[0] and any("Building the engine: " in step for step in steps)
-    assert built.manifest.build["precision_share"] > 0.99
+    assert (
+        not built.was_run and "Jetson" in str(built.details) and any("Building the engine: " in step for step in steps)
+    )
+    assert tensorrt_record(built).precision_share > 0.99
     # Both window blocks. The demo's PSA has a single head, which TensorRT-RTX does not fuse.
     assert [sum(kernel.is_attention for kernel in profile) for profile in built.kernels] == [2, 2]
     assert output.read_bytes()[1:4] == b"trt"  # a plain plan, with nothing in front
@@ -45,7 +48,7 @@ def test_a_real_fp16_engine(rtx, onnx_file, tmp_path):
     nodes = onnx.load(graph).graph.node
     assert [node.op_type for node in nodes if "images" in node.input] == ["Cast"]  # TensorRT's rule for uint8
     again = build_engine(graph, tmp_path / "again.engine", tensorrt=SM86)
-    assert (again.manifest.precision, again.manifest.build["kernels"]) == ("fp16", built.manifest.build["kernels"])
+    assert (again.manifest.precision, tensorrt_record(again).kernels) == ("fp16", tensorrt_record(built).kernels)
 
 
 def test_an_fp32_engine_is_not_passed_off_as_fp16(rtx, onnx_file, tmp_path, monkeypatch):
@@ -135,7 +138,7 @@ def test_a_cpu_engine_is_run_timed_and_folded(onnx_file, tmp_path):
     built = build_engine(onnx_file, tmp_path / "m.cpu", target="cpu")
     assert built.was_run and built.error < checks.ALLOWED_ERROR[built.manifest.precision]
     assert list(built.latency_ms) == [built.manifest.precision]
-    assert [block["state"] for block in built.manifest.build["attention"]] == ["folded"] * 3
+    assert [block.state for block in built.manifest.build.attention] == ["folded"] * 3
     assert Detector(built.path).description.endswith(built.manifest.precision)
 
 
@@ -185,7 +188,7 @@ def test_openvino_keeps_the_reshapes_around_windows_whose_outer_shapes_agree(has
 def test_a_window_that_covers_the_largest_map_builds(rtx, checkpoint, tmp_path):
     grafted, _ = graft(checkpoint, tmp_path / "g.pt", Plan(("p4", "p5"), (8,)))
     built = build_engine(export(grafted, imgsz=256).path, precision="fp16", tensorrt=SM86)
-    assert len(built.kernels) == 2 and built.manifest.build["precision_share"] > 0.99
+    assert len(built.kernels) == 2 and tensorrt_record(built).precision_share > 0.99
 
 
 def test_a_padding_as_release_0_1_0_wrote_it_is_computed_without_negative_numbers():
@@ -206,7 +209,7 @@ def test_a_size_used_as_a_number_makes_no_profile_of_its_own(rtx, tmp_path):
     source = "class Block(nn.Module):\n    def forward(self, x):\n        return x / (x.shape[2] * x.shape[3] + 1) * 40"
     path, code, _ = with_user_block(tmp_path, source)
     built = build_engine(export(path, code=[code]).path, precision="fp16", tensorrt=SM86)
-    assert len(built.kernels) == 2 and built.manifest.build["precision_share"] > 0.99
+    assert len(built.kernels) == 2 and tensorrt_record(built).precision_share > 0.99
 
 
 def test_compiled_regions_are_counted_with_their_profiles():

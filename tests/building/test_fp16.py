@@ -67,11 +67,7 @@ def test_a_planted_overflow_is_kept_in_fp32_and_fails_the_check_otherwise(tmp_pa
     exported = export(path, code=[code])
     request = Request(exported.model, exported.manifest, tmp_path / "m.engine", "fp16")
     _, manifest, error = graph_for_tensorrt(request)
-    assert (
-        error < 0.01
-        and all("model.8" in name for name in manifest.build["fp32_nodes"])
-        and manifest.build["fp32_nodes"]
-    )
+    assert error < 0.01 and all("model.8" in name for name in manifest.build.fp32_nodes) and manifest.build.fp32_nodes
     monkeypatch.setattr(fp16, "LIMIT", np.inf)
     with pytest.raises(DeployError, match=r"FP16 graph does not match.*not finite"):
         graph_for_tensorrt(request)

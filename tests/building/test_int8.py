@@ -15,9 +15,10 @@ from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import TensorRTOptions, build_engine, quantize
 from mqa_deploy.build.precision.int8 import quantiser, search
 from mqa_deploy.build.precision.int8.gate import Gate
-from mqa_deploy.build.precision.int8.quantiser import Quantiser, Scheme
+from mqa_deploy.build.precision.int8.quantiser import Quantiser
 from mqa_deploy.build.request import Request
 from mqa_deploy.checking.tensors import GraphRun, relative_error, rms_error
+from mqa_deploy.core.build_record import HELD_OUT
 from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.datasets import Dataset, load_dataset
 from mqa_deploy.graph_opt import optimize
@@ -25,7 +26,10 @@ from mqa_deploy.measure.val import validate
 from mqa_deploy.runtime.backends.base import Runner
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.media.images import load_image
+from mqa_deploy.targets.cpu.build import SCHEME as CPU_SCHEME
+from mqa_deploy.targets.tensorrt.graph import SCHEME as TENSORRT_SCHEME
 from mqa_deploy.targets.tensorrt.graph import graph_for_tensorrt
+from tests.support.records import tensorrt_record
 
 
 def mean_ap(model, data):
@@ -44,13 +48,11 @@ def int8_engine(onnx_file, data_yaml, work):
 
 
 def test_a_cpu_engine_keeps_its_accuracy_and_reports_it(int8_engine, onnx_file, data_yaml):
-    record = int8_engine.manifest.build["int8"]
-    assert record["share"] >= 0.9 and record["labelled_drop"] is not None and len(int8_engine.latency_ms) == 2
-    assert (record["calibration_images"], record["images"]) == (48, 16)
-    assert {name: one["images"] for name, one in record["other_images"].items()} == {
-        "variations of them": 40,
-        "val images": 24,
-    }
+    record = int8_engine.manifest.build.int8
+    assert record.share >= 0.9 and record.calibration_images == 48 and len(int8_engine.latency_ms) == 2
+    assert record.judged_on[HELD_OUT].labelled_drop is not None
+    counts = {name: figures.images for name, figures in record.judged_on.items()}
+    assert counts == {HELD_OUT: 16, "variations of them": 40, "val images": 24}
     assert mean_ap(int8_engine.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
 
 
@@ -63,7 +65,7 @@ def test_openvino_really_runs_it_in_integers(int8_engine, canvases):
 def test_the_tensorrt_graph_is_made_here_and_built_there(rtx, onnx_file, data_yaml, tmp_path):
     unlabelled = shutil.copytree(data_yaml.parent / "images" / "train", tmp_path / "photos")
     made = quantize(onnx_file, unlabelled, tmp_path / "q.onnx")
-    assert made.manifest.build["int8"]["labelled_drop"] is None
+    assert made.manifest.build.int8.judged_on[HELD_OUT].labelled_drop is None
     model = onnx.load(made.path)
     onnx.checker.check_model(model, full_check=True)
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
@@ -80,12 +82,12 @@ def test_the_tensorrt_graph_is_made_here_and_built_there(rtx, onnx_file, data_ya
             assert scale.size == 1
     assert mean_ap(made.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
     built = build_engine(made.path, tensorrt=TensorRTOptions(sm=86))
-    assert built.manifest.build["precision_share"] == pytest.approx(made.manifest.build["int8"]["share"], abs=0.01)
+    assert tensorrt_record(built).precision_share == pytest.approx(made.manifest.build.int8.share, abs=0.01)
 
 
 def test_int8_constants_as_release_0_1_0_wrote_them_become_float_weights(onnx_file, canvases, tmp_path):
     model = onnx.load(onnx_file)
-    calibrated = Quantiser(optimize(model, "tensorrt").model, Scheme(symmetric=True), canvases[:4])
+    calibrated = Quantiser(optimize(model, "tensorrt").model, TENSORRT_SCHEME, canvases[:4])
     older, manifest = calibrated.quantise(calibrated.sites), replace(read_manifest(model), precision="int8")
     newer, feed = graph_for_tensorrt(Request(older, manifest, tmp_path, None))[0], {"images": canvases[0]}
     for graph, has_int8_weights in ((older, True), (newer, False)):
@@ -94,10 +96,10 @@ def test_int8_constants_as_release_0_1_0_wrote_them_become_float_weights(onnx_fi
     assert rms_error(GraphRun(newer)(feed)["logits"], GraphRun(older)(feed)["logits"]) < 1e-6
 
 
-@pytest.mark.parametrize(("target", "symmetric"), [("cpu", False), ("tensorrt", True)])
-def test_equalising_changes_nothing_and_no_single_site_changes_much(onnx_file, canvases, target, symmetric):
+@pytest.mark.parametrize(("target", "scheme"), [("cpu", CPU_SCHEME), ("tensorrt", TENSORRT_SCHEME)])
+def test_equalising_changes_nothing_and_no_single_site_changes_much(onnx_file, canvases, target, scheme):
     model = optimize(onnx.load(onnx_file), target).model
-    calibrated, feed = Quantiser(model, Scheme(symmetric), canvases), {"images": canvases[0]}
+    calibrated, feed = Quantiser(model, scheme, canvases), {"images": canvases[0]}
     expected = GraphRun(model)(feed)["logits"]
     assert relative_error(GraphRun(calibrated.float_model)(feed)["logits"], expected) < 1e-4
     for site in calibrated.sites[::3]:
@@ -139,9 +141,9 @@ def test_calibration_on_dim_images_holds_on_bright_ones(onnx_file, data_yaml, di
 
 def test_the_gate_sees_a_fault_that_the_calibration_images_never_show(onnx_file, dim_images, tmp_path, monkeypatch):
     def blind_in_bright_light(runner):
-        boxes, logits = runner.infer()
+        outputs = runner.infer()
         is_blind = runner.manifest.precision == "int8" and runner.images.max() > 200
-        runner._outputs = boxes, logits - 30 if is_blind else logits
+        runner._outputs = {**outputs, "logits": outputs["logits"] - 30} if is_blind else outputs
 
     monkeypatch.setattr(Runner, "run", blind_in_bright_light)
     monkeypatch.setattr(search, "SHARES", (0.8,))
@@ -162,7 +164,7 @@ def test_a_ruinous_layer_goes_back_to_float(onnx_file, data_yaml, tmp_path, monk
     monkeypatch.setattr(quantiser.Quantiser, "_grid", coarse)
     monkeypatch.setattr(search, "SHARES", (0.99, 0.7, 0.5))
     built = build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=data_yaml)
-    assert 0.5 <= built.manifest.build["int8"]["share"] < 0.9
+    assert 0.5 <= built.manifest.build.int8.share < 0.9
 
 
 def test_halved_confidences_fail_though_map_holds(onnx_file, images):
@@ -172,18 +174,19 @@ def test_halved_confidences_fail_though_map_holds(onnx_file, images):
 
     gate = Gate(Detector(onnx_file), Dataset(images))
     verdict = gate.judge(Timid(onnx_file))
-    assert abs(verdict.labelled_drop) < 0.1 and "scores drift" in " ".join(verdict.failures(1.0))
+    assert abs(verdict.figures.labelled_drop) < 0.1 and "scores drift" in " ".join(verdict.failures(1.0))
     assert gate.judge(Detector(onnx_file)).failures(0.0) == []
 
 
 def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(int8_engine, onnx_file, data_yaml, images, cli, tmp_path):
     avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
-    if int8_engine.manifest.build["weight_bits"] != 8 or os.uname().machine != "x86_64":
+    if int8_engine.manifest.build.engine["weight_bits"] != 8 or os.uname().machine != "x86_64":
         pytest.skip("needs an x86 CPU with VNNI")
     assert "VNNI" in cli("predict", int8_engine.path, images[0], env=avx2, status=1).stderr
     # With the instruction set capped, OpenVINO may still claim bf16, which no real AVX2 CPU does.
     script = (
-        "from mqa_deploy.engine import cpu; cpu.has_bf16 = lambda _: False; from mqa_deploy.cli import main; main()"
+        "from mqa_deploy.targets.cpu import build; build.has_bf16 = lambda _: False\n"
+        "from mqa_deploy.cli import main; main()"
     )
     arguments = ["build-engine", onnx_file, "--target", "cpu", "--int8", "--data", data_yaml, "-o", tmp_path / "m.cpu"]
     subprocess.run([sys.executable, "-c", script, *arguments], env={**os.environ, **avx2}, check=True)
@@ -192,9 +195,10 @@ def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(int8_engine, onnx_
 
 CALIBRATE = """
 import sys, onnx
-from mqa_deploy.build.precision.int8.quantiser import Quantiser, Scheme
+from mqa_deploy.build.precision.int8.quantiser import Quantiser
+from mqa_deploy.targets.cpu.build import SCHEME
 from mqa_deploy.checking.probes import probe_images
-Quantiser(onnx.load(sys.argv[1]), Scheme(False), (probe_images((1, 256, 256, 3), i) for i in range(int(sys.argv[2]))))
+Quantiser(onnx.load(sys.argv[1]), SCHEME, (probe_images((1, 256, 256, 3), i) for i in range(int(sys.argv[2]))))
 """
 
 

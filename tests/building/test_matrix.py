@@ -25,5 +25,5 @@ def test_the_sample_spans_the_matrix():
 def test_it_builds(rtx, checkpoint, data_yaml, tmp_path, number):
     case = combination(number)
     manifest = build(case, checkpoint, data_yaml, tmp_path).manifest
-    assert (manifest.head, manifest.max_batch, manifest.build["target"]) == (case.head, case.batch, case.target)
-    assert len(manifest.build["attention"]) == 3 + len(case.plan.at)
+    assert (manifest.head, manifest.max_batch, manifest.build.target) == (case.head, case.batch, case.target)
+    assert len(manifest.build.attention) == 3 + len(case.plan.at)

@@ -55,7 +55,7 @@ def test_the_bare_commands_name_their_outputs(rtx, cli, checkpoint, tmp_path):
     ):
         cli("inspect", name, "--json", "facts.json")
         facts = json.loads((tmp_path / "facts.json").read_text())
-        assert [(row["layer"], row["state"]) for row in facts["attention"][1:]] == [
+        assert [(row["layer"], row.state) for row in facts["attention"][1:]] == [
             ("model.8", state),
             ("model.12", state),
         ]

@@ -40,7 +40,7 @@ def test_the_graph_is_what_engines_need(onnx_file):
         "Conv",
     ]
     assert not {"Mod", "TopK", "BatchNormalization"} & set(ops(model))
-    assert [block["state"] for block in attention_blocks(model)] == ["folded"] * 3
+    assert [block.state for block in attention_blocks(model)] == ["folded"] * 3
 
 
 def test_no_local_path_is_stored(onnx_file):
@@ -79,7 +79,7 @@ def test_users_window_blocks_export_folded(tmp_path, block):
     source = Path(spellings.__file__).read_text() + f"\ndef Block():\n    return {block}\n"
     path, code, _ = with_user_block(tmp_path, source, "fork.attention")
     exported = export(path, code=[code], batch=2)
-    assert {row["state"] for row in attention_blocks(exported.model)} == {"folded"}
+    assert {row.state for row in attention_blocks(exported.model)} == {"folded"}
 
 
 def test_padding_behind_an_if_is_traced_even_where_imgsz_needs_none(tmp_path):
@@ -130,7 +130,7 @@ def test_a_head_with_its_own_decode_is_refused(tmp_path):
 @pytest.mark.parametrize("head", ["nms", "nms-free"])
 def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
     path = export(checkpoint, tmp_path / "m.onnx", head=head, imgsz=imgsz, layout="ultralytics").path
-    assert {block["state"] for block in attention_blocks(onnx.load(path))} == {"folded"}
+    assert {block.state for block in attention_blocks(onnx.load(path))} == {"folded"}
     settings = {"nms": head == "nms" and None, "verbose": False, "imgsz": imgsz or 256, "rect": imgsz == 640}
     with Detector(path) as detect:
         for scene in SCENES[:4]:

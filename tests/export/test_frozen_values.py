@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from mqa_deploy import DeployError
-from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.export import export
 from mqa_deploy.export.coverage import shapes_to_check
 from mqa_deploy.export.trace import trace
+from mqa_deploy.runtime.tasks.detect import DETECT
 from tests.support.checkpoints import user_block, with_user_block
 from tests.support.graphs import Net
 
-MANIFEST = Manifest(("a",), (32,), (160, 160), fixed_canvas=False, head="nms", max_batch=6)
+MANIFEST = DETECT.manifest(("a",), strides=(32,), imgsz=(160, 160), fixed_canvas=False, head="nms", max_batch=6)
 USUAL = 10
 
 

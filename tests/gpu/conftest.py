@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mqa_deploy.runtime.backends.cuda.driver import find_gpu
-from mqa_deploy.targets.tensorrt import library as tensorrt_library
+from mqa_deploy.targets.tensorrt import library
 from tests.support.gpu import Machine
 
 
@@ -29,11 +29,11 @@ def plug_in(machine, monkeypatch, tmp_path):
             monkeypatch.setitem(sys.modules, name, module)
         for name, value in {**driver.machine.environment(), "MQA_DEPLOY_CACHE": str(tmp_path / "cache")}.items():
             monkeypatch.setenv(name, value)
-        tensorrt_library._load.cache_clear()
+        library._load.cache_clear()
         drivers.append(driver)
         return driver
 
     yield plug
     gc.collect()
-    tensorrt_library._load.cache_clear()
+    library._load.cache_clear()
     assert not [rule for driver in drivers for rule in driver.broken_rules]

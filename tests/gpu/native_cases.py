@@ -25,6 +25,7 @@ from mqa_deploy.measure.profile import profile
 from mqa_deploy.runtime.backends.cuda.driver import no_other_capture
 from tests.support.gpu import Machine, bindings
 from tests.support.gpu.tensorrt_runtime import recall
+from tests.support.records import tensorrt_record
 
 VERSION = os.environ.get("TENSORRT", "")
 IS_8 = VERSION == "8.6"
@@ -53,8 +54,8 @@ def test_fp16_is_built_and_serves_threads_streams_and_gpu_frames(plug_in, machin
     gpu = plug_in(is_jetson=False)
     monkeypatch.setattr(fp16, "ALWAYS_FP32", {"Erf"})
     built = build_engine(ONNX, tmp_path / "m.engine", precision="fp16", tensorrt=TensorRTOptions(workspace_mib=64))
-    assert built.manifest.build["library"].startswith(f"TensorRT {VERSION}.") and len(built.kernels) == 2
-    pins = {f"pinned {name}" for name in built.manifest.build["fp32_nodes"]}
+    assert built.manifest.build.library.startswith(f"TensorRT {VERSION}.") and len(built.kernels) == 2
+    pins = {f"pinned {name}" for name in built.manifest.build.fp32_nodes}
     for_8 = {"FP16", "OBEY_PRECISION_CONSTRAINTS", "PROFILE_SHARING_0806", *pins} if IS_8 else set()
     assert pins and flags_of(built, machine) == {"TF32", f"WORKSPACE {64 << 20}", *for_8}
     with Detector(built.path) as detect:
@@ -87,11 +88,11 @@ def test_fp32_turns_tf32_off_and_the_timing_cache_grows(plug_in, machine, tmp_pa
 def test_int8_builds_even_where_strong_typing_fails(plug_in, machine, tmp_path):
     plug_in()
     built = build_engine(os.environ["INT8_GRAPH"], tmp_path / "m.engine")
-    assert built.manifest.build["precision_share"] > 0.9 and ("INT8" in flags_of(built, machine)) == IS_8
+    assert tensorrt_record(built).precision_share > 0.9 and ("INT8" in flags_of(built, machine)) == IS_8
     if VERSION.startswith("10."):
         plug_in(defect="strong typing fails")
         built = build_engine(os.environ["INT8_GRAPH"], tmp_path / "m.engine")
-        assert {"INT8", "FP16"} <= flags_of(built, machine) and "strongly typed build failed" in built.notes[0]
+        assert {"INT8", "FP16"} <= flags_of(built, machine) and "strongly typed build failed" in str(built.details)
 
 
 def test_a_dla_engine_is_fp16_on_the_dla_or_refused(plug_in, one_shape, tmp_path):

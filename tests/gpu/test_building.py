@@ -54,7 +54,7 @@ def test_polygraphy_shows_that_our_cuda_layer_is_at_fault(plug_in, tmp_path, mon
 def test_a_graph_that_cuda_graphs_cannot_hold_still_builds_and_runs(plug_in, images, tmp_path):
     gpu = plug_in(defect="no capture")
     built = build_engine(ONNX, tmp_path / "m.engine")
-    assert "cannot be replayed as a CUDA graph" in built.notes[0] and gpu.graph_launches == 0
+    assert "cannot be replayed as a CUDA graph" in str(built.details) and gpu.graph_launches == 0
     assert len(Detector(built.path)(images[0])) == len(Detector(ONNX)(images[0])) > 0
 
 

@@ -8,7 +8,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +18,16 @@ from hypothesis import strategies as st
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.core.errors import DeviceError
+from mqa_deploy.core.targets import sidecar_of
 from mqa_deploy.demo import ONNX
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.measure.profile import profile
-from mqa_deploy.runtime.artefacts import TensorRTEngine, sidecar_of
 from mqa_deploy.runtime.backends import DeviceOptions, open_backend
 from mqa_deploy.runtime.backends.cuda import frames, kernels, letterbox
 from mqa_deploy.runtime.backends.cuda.backend import FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.letterbox import plan_letterbox
+from mqa_deploy.targets.tensorrt.engine_file import TensorRTEngine
 from mqa_deploy.targets.tensorrt.run import open_tensorrt
 from tests.support.compare import assert_identical
 from tests.support.gpu.driver import Refused, Status
@@ -220,8 +220,8 @@ def test_buffers_are_reused_and_then_freed(gpu, engine):
 
 def test_a_shape_outside_the_profiles_raises(gpu, engine):
     stored = TensorRTEngine.load(engine)
-    build = {**stored.manifest.build, "profiles": stored.manifest.build["profiles"][:1]}
-    stored._replace(manifest=replace(stored.manifest, build=build)).save(engine)
+    record = {**stored.manifest.build.engine, "profiles": stored.record.profiles[:1]}
+    stored._replace(manifest=stored.manifest.with_build(engine=record)).save(engine)
     with Detector(engine) as detect, pytest.raises(DeployError, match="outside this engine's profiles"):
         detect(SCENES[3])
 
@@ -344,8 +344,8 @@ def test_an_engine_from_another_machine_says_what_to_do(gpu, engine):
     message += r"has TensorRT-RTX 1\.[\d.]+ and Stand-in GPU \(SM 86\).*build-engine shapes\.onnx"
     stored = TensorRTEngine.load(engine)
     for module, plan in (("tensorrt_rtx", b"for another GPU"), ("tensorrt", stored.plan)):
-        build = {**stored.manifest.build, "module": module, "library": "TensorRT 10.7", "gpu": "RTX 4090"}
-        TensorRTEngine(replace(stored.manifest, build=build), plan).save(engine)
+        record = {**stored.manifest.build.engine, "module": module, "gpu": "RTX 4090"}
+        TensorRTEngine(stored.manifest.with_build(library="TensorRT 10.7", engine=record), plan).save(engine)
         with pytest.raises(DeployError, match=message):
             Detector(engine)
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn import Conv2d
 
-from mqa_deploy.graph_opt import passes, targets
-from mqa_deploy.graph_opt.targets import NORMALISE
+from mqa_deploy.graph_opt import common_passes as targets
+from mqa_deploy.graph_opt import passes
+from mqa_deploy.graph_opt.common_passes import NORMALISE
 from tests.support.graphs import Net, ops, reasons, run_pass
 from tests.support.spellings import MultiQuery, Swin, between_convs, cut, join
 

@@ -6,9 +6,9 @@ from torch import nn
 
 from mqa_deploy import DeployError
 from mqa_deploy.core.onnx_files import metadata_of
-from mqa_deploy.graph_opt import TARGETS, optimize, pipeline
+from mqa_deploy.graph_opt import optimize
 from mqa_deploy.graph_opt.editor import Pass
-from tests.support.graphs import assert_same, ops, randomised, to_onnx
+from tests.support.graphs import TARGETS, assert_same, ops, randomised, to_onnx
 from tests.support.spellings import MultiQuery, between_convs
 
 SHAPE = (1, 32, 9, 14)
@@ -28,7 +28,7 @@ def test_a_wrong_pass_is_caught_and_placed(monkeypatch):
         editor.replace(node.outputs[0], editor.op("Softmax", node.inputs[0], axis=-2))
         return True
 
-    monkeypatch.setitem(pipeline.PASSES, "cpu", (Pass("wrong", {"Softmax"}, sabotage),))
+    monkeypatch.setattr("mqa_deploy.targets.cpu.passes.PASSES", (Pass("wrong", {"Softmax"}, sabotage),))
     with pytest.raises(DeployError, match=r"differs from its input.*first at /2/Softmax"):
         optimize(to_onnx(randomised(between_convs(MultiQuery())), SHAPE), "cpu")
 

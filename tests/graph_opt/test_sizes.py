@@ -10,16 +10,16 @@ import pytest
 import torch
 from torch import nn
 
-from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import write_manifest
-from mqa_deploy.graph_opt import TARGETS, optimize, rewrite
+from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.analysis.algebra import Algebra
 from mqa_deploy.graph_opt.analysis.dims import ARITHMETIC, Sym, SymTable, at_most, compute, divides
 from mqa_deploy.graph_opt.analysis.input_sizes import InputSizes
 from mqa_deploy.graph_opt.analysis.shapes import Shapes
+from mqa_deploy.graph_opt.common_passes import PORTABLE
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.graph_opt.targets import PORTABLE
-from tests.support.graphs import Net, assert_same, ops, randomised, to_onnx
+from mqa_deploy.runtime.tasks.detect import DETECT
+from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, to_onnx
 from tests.support.size_programs import Program
 from tests.support.spellings import MultiQuery, between_convs
 
@@ -155,5 +155,10 @@ def test_a_manifest_tells_the_optimiser_which_shapes_are_valid(imgsz, max_batch,
     for node in model.graph.node:
         node.input[:] = ["images" if name == "x" else name for name in node.input]
     model.graph.input[0].name = "images"
-    write_manifest(model, Manifest(("a",), (32,), (imgsz, imgsz), False, "nms", max_batch=max_batch))
+    write_manifest(
+        model,
+        DETECT.manifest(
+            ("a",), strides=(32,), imgsz=(imgsz, imgsz), fixed_canvas=False, head="nms", max_batch=max_batch
+        ),
+    )
     assert ops(rewrite(model, PORTABLE)[0])["Slice"] == slices

@@ -7,10 +7,10 @@ from timm.models.swin_transformer import SwinTransformerBlock
 from torch import nn
 from ultralytics.nn.modules.block import PSABlock
 
-from mqa_deploy.graph_opt import TARGETS, optimize
+from mqa_deploy.graph_opt import optimize
 from mqa_deploy.graph_opt.report import attention_blocks
 from mqa_deploy.models import MobileMQA, WindowAttention
-from tests.support.graphs import Net, assert_same, ops, randomised, to_onnx
+from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, to_onnx
 from tests.support.spellings import MultiQuery, Overlapping, Swin, between_convs
 
 PARTITIONS = ("nchw", "nhwc", "transpose", "einops", "grid")
@@ -34,7 +34,7 @@ SHAPES = [(1, 32, 9, 14), (1, 32, 12, 20), (1, 32, 4, 4), (1, 32, 3, 3), (3, 32,
 
 
 def assert_folded(model):
-    assert [block["state"] for block in attention_blocks(model)] == ["folded"]
+    assert [block.state for block in attention_blocks(model)] == ["folded"]
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
@@ -89,7 +89,7 @@ def test_a_softmax_that_is_not_attention_is_not_reported():
 
 def test_an_unfolded_block_is_reported_as_such():
     (block,) = attention_blocks(to_onnx(MultiQuery(), SHAPES[0]))
-    assert (block["kind"], block["keys"], block["state"]) == ("window, multi-query", 16, "not folded")
+    assert (block.kind, block.keys, block.state) == ("window, multi-query", 16, "not folded")
 
 
 @settings(max_examples=40)

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mqa_deploy.core.targets import target_named
 from mqa_deploy.graph_opt import rewrite
+from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.passes import fold_views
-from mqa_deploy.graph_opt.targets import NORMALISE, PASSES
-from tests.support.graphs import Net, assert_same, ops, randomised, to_onnx
+from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, to_onnx
 
 
 def random_step(rng, shape):
@@ -72,7 +73,7 @@ def test_a_folded_chain_gives_the_same_numbers_with_no_more_copies(block):
         assert copies(folded) <= copies(plain) + 1, seed  # one slow transpose may become two quick ones
 
 
-@pytest.mark.parametrize("target", PASSES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_random_views_of_one_convolution_survive_every_pass(target):
     shape = (2, 5, 4, 6)
     for seed in range(100):
@@ -83,4 +84,4 @@ def test_random_views_of_one_convolution_survive_every_pass(target):
             return tuple(chain(maps) * 0.5 for chain in chains)
 
         net = randomised(Net(branches, conv=nn.Conv2d(5, 12, 1)))
-        assert_same(rewrite(to_onnx(net, shape), PASSES[target])[0], net, shape)
+        assert_same(rewrite(to_onnx(net, shape), target_named(target).module("passes").PASSES)[0], net, shape)

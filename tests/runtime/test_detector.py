@@ -135,11 +135,11 @@ def test_truncated_and_foreign_files_get_their_cause(model, checkpoint, tmp_path
 
 
 def test_a_bf16_engine_on_a_cpu_without_it_says_so(cpu_engine, tmp_path, monkeypatch):
-    from mqa_deploy.runtime.artefacts import CpuEngine
     from mqa_deploy.targets.cpu import run as openvino
+    from mqa_deploy.targets.cpu.engine_file import CpuEngine
 
     engine = CpuEngine.load(cpu_engine)
-    engine._replace(manifest=replace(engine.manifest, build={"float_type": "bf16"})).save(tmp_path / "m.cpu")
+    engine._replace(manifest=engine.manifest.with_build(engine={"float_type": "bf16"})).save(tmp_path / "m.cpu")
     assert zipfile.ZipFile(tmp_path / "m.cpu").namelist() == ["manifest.json", "model.xml", "model.bin"]
     monkeypatch.setattr(openvino, "has_bf16", lambda _: False)
     with pytest.warns(UserWarning, match="will use fp32"):

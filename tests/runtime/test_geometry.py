@@ -12,13 +12,16 @@ from ultralytics.utils.nms import non_max_suppression
 from ultralytics.utils.ops import scale_boxes, xyxy2xywh
 
 from mqa_deploy import DeployError
-from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.runtime.letterbox import letterboxed, plan_letterbox, to_original
-from mqa_deploy.runtime.tasks.decode import Selection, anchor_grid, decode, decode_above, select
+from mqa_deploy.runtime.tasks.anchors import anchor_grid, rows_above
+from mqa_deploy.runtime.tasks.detect import DETECT
+from mqa_deploy.runtime.tasks.selection import Selection, select
 
 sides = st.integers(1, 1500)
 manifests = st.builds(
-    lambda size, largest, fixed, channels: Manifest(("a",), (8, largest), size, fixed, "nms", channels),
+    lambda size, largest, fixed, channels: DETECT.manifest(
+        ("a",), strides=(8, largest), imgsz=size, fixed_canvas=fixed, head="nms", channels=channels
+    ),
     st.sampled_from([(640, 640), (320, 320), (384, 640)]),
     st.sampled_from([32, 64]),
     st.booleans(),
@@ -54,6 +57,13 @@ rules = st.builds(
 )
 
 
+def decode_above(floor, distances, logits, anchors):
+    rows = rows_above(floor, logits)
+    return DETECT.decode({"boxes": distances[rows], "logits": logits[rows]}, anchors[rows])._replace(
+        anchors=len(anchors)
+    )
+
+
 @settings(max_examples=200)
 @given(rules, st.sampled_from(["nms", "nms-free"]), st.integers(0, 99))
 def test_selection_is_ultralytics_own(rules, head, seed):
@@ -61,7 +71,7 @@ def test_selection_is_ultralytics_own(rules, head, seed):
     # Multiples of 1/8 keep every corner exact in float32. Some boxes are empty or inside out.
     distances = (rng.integers(-3, 40, (len(anchors), 4)) / 8).astype(np.float32)
     logits = rng.permutation(np.linspace(-9, 4, len(anchors) * CLASSES, dtype=np.float32)).reshape(-1, CLASSES)
-    xyxy, scores = map(torch.from_numpy, decode(distances, logits, anchors)[:2])
+    xyxy, scores = map(torch.from_numpy, DETECT.decode({"boxes": distances, "logits": logits}, anchors)[:2])
     if head == "nms":
         prediction = torch.cat([xyxy2xywh(xyxy), scores], 1).T[None]
     else:
@@ -72,8 +82,10 @@ def test_selection_is_ultralytics_own(rules, head, seed):
     (expected,) = non_max_suppression(
         prediction, rules.conf, rules.iou, rules.classes, rules.agnostic, rules.multi_label, **options
     )
-    found = select(decode_above(rules.logit_floor, distances, logits, anchors), head, rules)
-    np.testing.assert_allclose(np.column_stack(found), expected, atol=1e-4)
+    candidates = decode_above(rules.logit_floor, distances, logits, anchors)
+    kept = select(candidates, head, rules)
+    found = np.column_stack([candidates.xyxy[kept.rows], kept.confidence, kept.class_id])
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("output", [0, 1])

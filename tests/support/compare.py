@@ -1,7 +1,7 @@
 import numpy as np
 
 from mqa_deploy import Detector
-from mqa_deploy.runtime.tasks.verdict import compare_detections
+from mqa_deploy.runtime.tasks.detect import DETECT
 
 
 def assert_like_ultralytics(found, result, pixels=0.05, score=1e-4, ties=False):
@@ -26,5 +26,5 @@ def assert_sound_on_random_subsets(reference, engine, paths, tolerance):
     rng = np.random.default_rng(0)
     for size in np.geomspace(5, 100, 50).round().astype(int):
         chosen = rng.choice(len(paths), size, replace=False)
-        _, failures = compare_detections([expected[i] for i in chosen], [found[i] for i in chosen], tolerance)
+        _, failures = DETECT.compare([expected[i] for i in chosen], [found[i] for i in chosen], tolerance)
         assert not failures, (size, failures)

@@ -4,7 +4,7 @@ import numpy as np
 
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.runtime.backends.base import Runner
-from mqa_deploy.runtime.tasks.decode import anchor_grid
+from mqa_deploy.runtime.tasks.anchors import anchor_grid
 
 GONE = -30
 
@@ -67,9 +67,9 @@ DEFECTS = [
 
 
 def spoil(outputs, images, manifest: Manifest, defect):
-    boxes, logits = (output.copy() for output in outputs)
+    boxes, logits = outputs["boxes"].copy(), outputs["logits"].copy()
     defect(boxes, logits, anchor_grid(images.shape[1:3], manifest.strides)[:, 2])
-    return boxes, logits
+    return {"boxes": boxes, "logits": logits}
 
 
 def plant(monkeypatch, precision, defect):

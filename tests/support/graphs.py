@@ -10,9 +10,10 @@ import onnxruntime
 import torch
 from torch import nn
 
+from mqa_deploy.core import targets
 from mqa_deploy.graph_opt import rewrite
+from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.simplify import simplify
-from mqa_deploy.graph_opt.targets import NORMALISE
 
 
 class Net(nn.Module):
@@ -26,6 +27,9 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+TARGETS = [target.name for target in targets.TARGETS]
 
 
 def randomised(module, seed=0):

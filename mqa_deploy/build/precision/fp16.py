@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.checking.tensors import GraphRun, Tensors
+from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import POINTWISE, constant, made_by, op_of, operand, operands
+from mqa_deploy.runtime.tasks.base import Tensors
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # An eighth of FP16's range: real images may drive a layer harder than those it was measured on.

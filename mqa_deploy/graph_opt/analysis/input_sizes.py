@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mqa_deploy.core.manifest import INPUT, METADATA_KEY, Manifest
+from mqa_deploy.core.manifest import INPUT
+from mqa_deploy.core.manifest_json import METADATA_KEY, manifest_from_json
 
 SAMPLES = 8192
 # Each varying size holds one number for each shape. Beyond this, algebra is cheaper than listing them.
@@ -33,7 +34,7 @@ def input_sizes(model: ir.Model) -> InputSizes:
     text, inputs = model.metadata_props.get(METADATA_KEY), model.graph.inputs
     if text is None or len(inputs) != 1 or not _is_our_input(inputs[0]):
         return _sampled(model.graph)
-    valid = Manifest.from_json(text, "the model").valid_shapes
+    valid = manifest_from_json(text, "the model").valid_shapes
     if len(valid.batches) * len(valid.heights) * len(valid.widths) <= MAX_LISTED:
         return listed(inputs[0], np.array(list(valid)))
     rng = np.random.default_rng(0)

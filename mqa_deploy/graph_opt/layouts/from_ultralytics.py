@@ -10,14 +10,15 @@ import onnx_ir as ir
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest
+from mqa_deploy.core.manifest import INPUT, Manifest
 from mqa_deploy.core.onnx_files import metadata_of, write_manifest
+from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import op_of, operand
 from mqa_deploy.graph_opt.pipeline import rewrite
 from mqa_deploy.graph_opt.realise import TO_NCHW
-from mqa_deploy.graph_opt.targets import NORMALISE
-from mqa_deploy.runtime.tasks.decode import anchor_grid, decode
+from mqa_deploy.runtime.tasks.anchors import anchor_grid
+from mqa_deploy.runtime.tasks.detect import BOXES, DETECT, LOGITS
 from mqa_deploy.runtime.ultralytics_layout import (
     candidates_from_output,
     manifest_from_metadata,
@@ -48,7 +49,7 @@ def from_ultralytics(model: onnx.ModelProto, origin: object) -> tuple[onnx.Model
         rows = {value: tensors[value.name or ""][0].T for value in values}
         for boxes in (value for value in values if rows[value].shape == (len(anchors), 4)):
             for logits in (value for value in values if rows[value].shape == (len(anchors), len(manifest.names))):
-                if same_best(answer, decode(rows[boxes], rows[logits], anchors), manifest):
+                if same_best(answer, DETECT.decode({BOXES: rows[boxes], LOGITS: rows[logits]}, anchors), manifest):
                     manifest = replace(manifest, strides=strides)
                     return _with_our_interface(editor, manifest, boxes, logits), manifest
     raise DeployError(f"Found no YOLO detection head in {origin}. Export the checkpoint with: mqa-deploy export")

@@ -9,15 +9,17 @@ import onnx_ir as ir
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, Manifest, canvas_text
+from mqa_deploy.core.manifest import INPUT, Manifest, canvas_text
+from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import only_reader, op_of
 from mqa_deploy.graph_opt.passes import fold_views
 from mqa_deploy.graph_opt.pipeline import rewrite
 from mqa_deploy.graph_opt.realise import TO_NHWC
-from mqa_deploy.graph_opt.targets import NORMALISE
 from mqa_deploy.runtime.letterbox import common_canvases
-from mqa_deploy.runtime.tasks.decode import MIN_TOP_K, anchor_grid, decode
+from mqa_deploy.runtime.tasks.anchors import anchor_grid
+from mqa_deploy.runtime.tasks.detect import DETECT
+from mqa_deploy.runtime.tasks.selection import MIN_TOP_K
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, same_best, to_network_input
 
 FLOAT = ir.DataType.FLOAT
@@ -110,7 +112,7 @@ def _metadata(manifest: Manifest, batch: int) -> dict[str, str]:
         "description": f"{manifest.source.get('checkpoint')}, exported by mqa-deploy",
         "version": manifest.source.get("ultralytics"),
         "stride": max(manifest.strides),
-        "task": "detect",
+        "task": manifest.task,
         "batch": batch,
         "imgsz": list(manifest.imgsz),
         "names": dict(enumerate(manifest.names)),
@@ -126,6 +128,6 @@ def _check(ours: onnx.ModelProto, converted: onnx.ModelProto, manifest: Manifest
     for canvas in common_canvases(manifest):
         images = probe_images(manifest.input_shape(canvas, manifest.max_batch if manifest.fixed_canvas else 2))
         raw, output = before({INPUT: images}), after({INPUT: to_network_input(images)})["output0"]
-        expected = decode(raw[BOXES][-1], raw[LOGITS][-1], anchor_grid(canvas, manifest.strides))
+        expected = DETECT.decode({name: rows[-1] for name, rows in raw.items()}, anchor_grid(canvas, manifest.strides))
         if not same_best(candidates_from_output(output[-1], manifest, 0), expected, manifest):
             raise DeployError(f"The Ultralytics layout gives other boxes at {canvas_text(canvas)}. Please report it.")

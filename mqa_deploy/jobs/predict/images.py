@@ -16,7 +16,7 @@ from mqa_deploy.jobs.predict.inputs import Input, has_changed, stamp_of
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.media.images import page_count, pages_or_errors
 from mqa_deploy.runtime.media.writing import WRITABLE_SUFFIXES, encode_image
-from mqa_deploy.runtime.tasks.drawing import draw
+from mqa_deploy.runtime.tasks import draw
 
 ARRAY_NAMES = {"json": Path("detections.json"), "coco": Path("coco.json")}
 # Models trained on COCO number its 80 classes without the gaps that its files have.

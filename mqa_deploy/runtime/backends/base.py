@@ -1,4 +1,4 @@
-"""What a backend provides. Nothing outside this package knows which one is in use."""
+"""What a backend provides. It moves named tensors, and leaves their meaning to the model's task."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -15,9 +15,11 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.letterbox import Letterbox, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
-from mqa_deploy.runtime.tasks.decode import Candidates, anchor_grid, decode_above
+from mqa_deploy.runtime.tasks import task_of
+from mqa_deploy.runtime.tasks.anchors import anchor_grid, rows_above
+from mqa_deploy.runtime.tasks.base import Tensors
+from mqa_deploy.runtime.tasks.selection import Candidates
 
-Outputs = tuple[np.ndarray, np.ndarray]
 T = TypeVar("T")
 
 
@@ -62,7 +64,7 @@ class Runner(ABC):
     """The network's input, uint8 [batch, height, width, channels]."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
+        self.manifest, self.task = manifest, task_of(manifest)
 
     def load(self, frames: Sequence[Any], letterboxes: Sequence[Letterbox], logit_floor: float) -> None:
         """Take a copy of the frames, so that the caller may reuse them."""
@@ -74,13 +76,17 @@ class Runner(ABC):
         self._outputs = self.infer()
 
     def candidates(self, index: int) -> Candidates:
-        distances, logits = self._outputs
-        anchors = anchor_grid(self.images.shape[1:3], self.manifest.strides)
-        return decode_above(self.logit_floor, distances[index], logits[index], anchors)
+        """The anchors of one image that score above the floor, decoded."""
+        kept = rows_above(self.logit_floor, self._outputs[self.task.score_output][index])
+        return self._decode({name: output[index, kept] for name, output in self._outputs.items()}, kept)
 
     @abstractmethod
-    def infer(self) -> Outputs:
-        """The network's (boxes, logits) for `images`, valid until the next call."""
+    def infer(self) -> Tensors:
+        """The network's outputs for `images`, by name. They are valid until the next call."""
+
+    def _decode(self, rows: Tensors, indices: np.ndarray) -> Candidates:
+        anchors = anchor_grid(self.images.shape[1:3], self.manifest.strides)
+        return self.task.decode(rows, anchors[indices])._replace(anchors=len(anchors))
 
 
 class Backend(ABC):
@@ -117,13 +123,12 @@ class Backend(ABC):
         """The tensors between layers, in order, under their names in the ONNX."""
         raise DeployError(f"{self.description} does not show the tensors between its layers")
 
-    def infer(self, images: np.ndarray) -> Outputs:
+    def infer(self, images: np.ndarray) -> Tensors:
         """The raw outputs for an already letterboxed batch."""
         self.manifest.check_canvas(images.shape[1:3])
         with self.runner(len(images), images.shape[1:3]) as runner:
             runner.images[:] = images
-            distances, logits = runner.infer()
-            return distances.copy(), logits.copy()
+            return {name: output.copy() for name, output in runner.infer().items()}
 
 
 class Pool(Generic[T]):

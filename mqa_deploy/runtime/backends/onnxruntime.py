@@ -1,4 +1,7 @@
-"""Runs an .onnx with ONNX Runtime, on the CPU or, with onnxruntime-gpu, on CUDA."""
+"""Runs an .onnx with ONNX Runtime, on the CPU or, with onnxruntime-gpu, on CUDA.
+
+It is here, and not with its target, since every build's checks use it as their reference.
+"""
 
 import copy
 import json
@@ -15,11 +18,13 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import install_command, require
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS, METADATA_KEY, Canvas, Manifest
+from mqa_deploy.core.manifest import INPUT, Canvas, Manifest
+from mqa_deploy.core.manifest_json import METADATA_KEY, manifest_from_json
 from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
-from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Outputs, Pool, RecentCache, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Pool, RecentCache, Runner
 from mqa_deploy.runtime.forks import Reopened, between_forks
-from mqa_deploy.runtime.tasks.decode import Candidates
+from mqa_deploy.runtime.tasks.base import Tensors
+from mqa_deploy.runtime.tasks.selection import Candidates
 from mqa_deploy.runtime.ultralytics_layout import candidates_from_output, manifest_from_metadata, to_network_input
 
 check_onnxruntime_can_start()
@@ -58,9 +63,9 @@ class OnnxRuntimeRunner(Runner):
         self.images = np.empty(shape, np.uint8)
         self._session = session
 
-    def infer(self) -> Outputs:
-        distances, logits = self._session.run([BOXES, LOGITS], {INPUT: self.images})
-        return distances, logits
+    def infer(self) -> Tensors:
+        names = [output.name for output in self.manifest.outputs]
+        return dict(zip(names, self._session.run(names, {INPUT: self.images}), strict=True))
 
 
 class UltralyticsRunner(OnnxRuntimeRunner):
@@ -101,7 +106,7 @@ class OnnxRuntimeBackend(Backend):
             ) from error
         self._model, self._device_options, self._is_ours = model, device_options, METADATA_KEY in metadata
         if self._is_ours:
-            self.manifest = Manifest.from_json(metadata[METADATA_KEY], origin)
+            self.manifest = manifest_from_json(metadata[METADATA_KEY], origin)
         else:
             self.manifest = manifest_from_metadata(metadata, input_shape, origin)
         self.description = (

@@ -26,6 +26,13 @@ TOLERANCES = {
 }
 
 
+def tolerance_name(*precisions: str) -> str:
+    """Models are compared by the tolerance of the least precise among them. "half" serves fp16 and bf16."""
+    if "int8" in precisions:
+        return "int8"
+    return "fp32" if set(precisions) == {"fp32"} else "half"
+
+
 @dataclass(frozen=True)
 class Agreement:
     """`missing` and `extra` hold, for each image, the indices of detections at the threshold with no partner."""

@@ -18,7 +18,7 @@ SYSTEM_FONTS = ("msyh.ttc", "malgun.ttf", "Arial Unicode.ttf")
 Colour = tuple[int, int, int]
 
 
-def draw(image: np.ndarray, found: Detections, colour: Colour | None = None) -> np.ndarray:
+def draw_boxes(image: np.ndarray, found: Detections, colour: Colour | None = None) -> np.ndarray:
     """A BGR copy of `image` with boxes and labels, coloured by class unless `colour` is given."""
     canvas = image.copy() if image.shape[2:] == (3,) else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
     rows = zip(found.xyxy.round().astype(int).tolist(), found.confidence, found.class_id.tolist(), strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.tasks.agreement import MAX_DRIFT, TOLERANCES, Agreement, agree
-from mqa_deploy.runtime.tasks.symptoms import NOISE, find_symptoms, most_by_chance
+from mqa_deploy.runtime.tasks.symptoms import most_by_chance
 
 # A sound model leaves about this part of a tolerance's allowance unmatched.
 USUAL_USE_OF_ALLOWANCE = 1 / 3
@@ -13,13 +13,10 @@ USUAL_USE_OF_ALLOWANCE = 1 / 3
 DRIFT_BY_CHANCE = 0.2
 
 
-def compare_detections(
+def compare_overall(
     expected: Sequence[Detections], found: Sequence[Detections], precision: str, conf: float = 0.25
 ) -> tuple[Agreement, list[str]]:
-    """The agreement, and every reason to fail. Both sides must include detections down to a third of `conf`.
-
-    `precision` is "fp32", "half" or "int8".
-    """
+    """The agreement, and the reasons to fail that concern all detections together."""
     tolerance = TOLERANCES[precision]
     agreement, failures = agree(expected, found, tolerance, conf), []
     count = agreement.expected
@@ -36,4 +33,4 @@ def compare_detections(
         failures.append(f"{extra} detections are extra (limit: {allowed})")
     if drift > allowed_drift:
         failures.append(f"scores drift by {drift:.3f} (limit: {allowed_drift:.3f})")
-    return agreement, failures + find_symptoms(expected, found, NOISE[precision], conf)
+    return agreement, failures

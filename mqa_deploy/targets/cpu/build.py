@@ -2,37 +2,88 @@
 
 import io
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from mqa_deploy.build.checks import compare, int8_record, latencies
-from mqa_deploy.build.precision.int8.quantiser import Scheme
+from mqa_deploy.build.checks import compare, latencies
+from mqa_deploy.build.options import TensorRTOptions, refuse_tensorrt_options
+from mqa_deploy.build.precision.int8.scheme import Scheme
+from mqa_deploy.build.precision.int8.search import Calibration, quantise_with_gate
 from mqa_deploy.build.report import Built
 from mqa_deploy.build.request import Request
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import copy_of, save_onnx, write_manifest
-from mqa_deploy.runtime.artefacts import CpuEngine
+from mqa_deploy.core.progress import Progress
 from mqa_deploy.runtime.backends import Backend, DeviceOptions
+from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
 from mqa_deploy.targets.cpu.run import OpenVinoBackend, has_bf16, int8_saturates, ov
 
+SCHEME = Scheme(signed_activations=False, carries_integers=True, quantises_image=True, quantises_grouped_convs=True)
+BF16_NOTE = "This CPU has bf16, so float layers compute in it, with the decode in fp32. --fp32 turns that off."
 
-def best_float_type() -> str:
-    return "bf16" if has_bf16(ov.Core()) else "f32"
+
+def check_options(options: TensorRTOptions) -> None:
+    refuse_tensorrt_options(options)
 
 
-def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, float_type: str) -> CpuEngine:
+def build(request: Request) -> Built:
+    if request.precision == "fp16":
+        raise DeployError("A cpu engine has no FP16. Leave out --fp16 for bf16 where the CPU has it, or use --fp32.")
+    if request.manifest.precision != "fp32":
+        raise DeployError(f"This ONNX is already {request.manifest.precision}, for TensorRT. Use the FP32 export.")
+    uses_bf16 = request.precision != "fp32" and has_bf16(ov.Core())
+    graph, manifest = request.optimised_for("cpu")
+    request.progress("Converting for OpenVINO")
+    if uses_bf16:
+        in_float = to_cpu_engine(graph, replace(manifest, precision="bf16"), CpuRecord("bf16"))
+    else:
+        in_float = to_cpu_engine(graph, manifest, CpuRecord("f32"))
+
+    if request.calibration:
+        graph, engine = _quantise(graph, in_float, request.calibration, request.progress)
+        error = None
+    else:
+        request.progress("Comparing the engine with the ONNX")
+        engine, precision = in_float, in_float.manifest.precision
+        error = compare(_on_trial(engine).infer, request.model, request.manifest, precision, f"The {precision} engine")
+
+    request.progress("Timing the engine")
+    # Through the compile cache, so that an app's first start on this machine is already a quick one.
+    latency = latencies({one.manifest.precision: OpenVinoBackend(one, DeviceOptions()) for one in (in_float, engine)})
+    if request.save_onnx:
+        write_manifest(graph, replace(request.manifest, precision="int8" if request.calibration else "fp32"))
+        save_onnx(graph, request.save_onnx)
+    engine.save(request.output)
+    return Built(request.output, engine.manifest, True, error, latency, [BF16_NOTE] if uses_bf16 else [])
+
+
+def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, record: CpuRecord) -> CpuEngine:
     """The weights stay in fp32 and the shapes variable: the runtime compiles for its own CPU and canvases."""
-    converted = _convert(model)
+    library = f"OpenVINO {ov.__version__.partition('-')[0]}"
+    manifest = manifest.with_build(target="cpu", library=library, engine=asdict(record))
     with tempfile.TemporaryDirectory() as folder:
         xml = Path(folder, "model.xml")
-        ov.save_model(converted, xml, compress_to_fp16=False)
-        library = f"OpenVINO {ov.__version__.partition('-')[0]}"
-        build = {**manifest.build, "target": "cpu", "library": library, "float_type": float_type}
-        return CpuEngine(replace(manifest, build=build), xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
+        ov.save_model(_convert(model), xml, compress_to_fp16=False)
+        return CpuEngine(manifest, xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
+
+
+def _quantise(
+    graph: onnx.ModelProto, in_float: CpuEngine, calibration: Calibration, progress: Progress
+) -> tuple[onnx.ModelProto, CpuEngine]:
+    # On x86 without VNNI, products of 8-bit weights would saturate.
+    scheme = replace(SCHEME, weight_bits=7) if int8_saturates() else SCHEME
+    manifest = replace(in_float.manifest, precision="int8")
+    record = replace(in_float.record, weight_bits=scheme.weight_bits)
+
+    def open_candidate(candidate: onnx.ModelProto) -> Backend:
+        return _on_trial(to_cpu_engine(candidate, manifest, record))
+
+    quantised = quantise_with_gate(graph, manifest, calibration, scheme, open_candidate, progress)
+    return quantised.model, to_cpu_engine(quantised.model, manifest.with_build(int8=quantised.record), record)
 
 
 def _convert(model: onnx.ModelProto) -> Any:
@@ -54,45 +105,5 @@ def _convert(model: onnx.ModelProto) -> Any:
     return converted
 
 
-def build_for_cpu(request: Request) -> Built:
-    if request.precision == "fp16":
-        raise DeployError("A cpu engine has no FP16. Leave out --fp16 for bf16 where the CPU has it, or use --fp32.")
-    if request.manifest.precision != "fp32":
-        raise DeployError(f"This ONNX is already {request.manifest.precision}, for TensorRT. Use the FP32 export.")
-    float_type = "f32" if request.precision == "fp32" else best_float_type()
-    float_name = "fp32" if float_type == "f32" else float_type
-    model, manifest = request.optimised_for("cpu")
-    graph = model
-    request.progress("Converting for OpenVINO")
-    engine = in_float = to_cpu_engine(model, replace(manifest, precision=float_name), float_type)
-    built = Built(request.output, engine.manifest, was_run=True)
-    if request.dataset is None:
-        request.progress("Comparing the engine with the ONNX")
-        built.error = compare(
-            _open(engine).infer, request.model, request.manifest, float_name, f"The {float_name} engine"
-        )
-    else:
-        scheme = Scheme(symmetric=False, seven_bit_weights=int8_saturates())
-        manifest = replace(manifest, precision="int8")
-
-        def open_candidate(candidate: onnx.ModelProto) -> Backend:
-            return _open(to_cpu_engine(candidate, manifest, float_type))
-
-        quantised = request.quantised(model, scheme, open_candidate)
-        build = {**manifest.build, "int8": int8_record(quantised), "weight_bits": 7 if scheme.seven_bit_weights else 8}
-        graph = quantised.model
-        engine = to_cpu_engine(graph, replace(manifest, build=build), float_type)
-    request.progress("Timing the engine")
-    # Through the compile cache, so that an app's first start on this machine is already a quick one.
-    built.latency_ms = latencies(
-        {one.manifest.precision: OpenVinoBackend(one, DeviceOptions()) for one in (in_float, engine)}
-    )
-    if request.save_onnx:
-        write_manifest(graph, replace(request.manifest, precision="int8" if request.dataset else "fp32"))
-        save_onnx(graph, request.save_onnx)
-    engine.save(request.output)
-    return replace(built, manifest=engine.manifest)
-
-
-def _open(engine: CpuEngine) -> Backend:
+def _on_trial(engine: CpuEngine) -> Backend:
     return OpenVinoBackend(engine, DeviceOptions(), on_trial=True)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import require
 from mqa_deploy.core.files import sha256
-from mqa_deploy.core.manifest import BOXES, LOGITS, Canvas, Manifest
-from mqa_deploy.runtime.artefacts import CpuEngine
+from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends import disk_cache
-from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Outputs, Pool, RecentCache, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Pool, RecentCache, Runner
 from mqa_deploy.runtime.forks import Reopened, before_next_fork, between_forks
+from mqa_deploy.runtime.tasks.base import Tensors
+from mqa_deploy.targets.cpu.engine_file import CpuEngine
 
 ov = require("openvino")
 
@@ -65,7 +67,7 @@ def read_engine(core: Any, engine: CpuEngine) -> Any:
         return core.read_model(engine.xml, ov.Tensor(np.frombuffer(engine.weights, np.uint8).copy()))
     except RuntimeError as error:
         raise DeployError(
-            f"OpenVINO {ov.__version__} cannot read this engine, built with {engine.manifest.build.get('library')} "
+            f"OpenVINO {ov.__version__} cannot read this engine, built with {engine.manifest.build.library} "
             f"({brief(error)}). Run here: mqa-deploy build-engine --target cpu"
         ) from error
 
@@ -76,9 +78,9 @@ class OpenVinoRunner(Runner):
         self.request = compiled.create_infer_request()
         with _first_view_lock:
             self.images = self.request.get_input_tensor().data
-            self._results = (self.request.get_tensor(BOXES).data, self.request.get_tensor(LOGITS).data)
+            self._results = {output.name: self.request.get_tensor(output.name).data for output in manifest.outputs}
 
-    def infer(self) -> Outputs:
+    def infer(self) -> Tensors:
         self.request.infer(share_outputs=True)
         return self._results
 
@@ -102,7 +104,7 @@ class OpenVinoBackend(Backend):
         self.manifest = engine.manifest
         self._engine, self._device_options, self._cache_on_disk = engine, device_options, not on_trial
         self._models = Reopened(partial(CompiledModels, 2 if on_trial else CACHED_SHAPES))
-        self._float_type = self.manifest.build.get("float_type", "f32")
+        self._float_type: str = engine.record.float_type
         if self._float_type == "bf16" and not has_bf16(self._core):
             warnings.warn("This engine was built for bf16, which this CPU lacks: it will use fp32.", stacklevel=4)
             self._float_type = "f32"
@@ -177,7 +179,7 @@ class OpenVinoBackend(Backend):
         if self._cache_on_disk and (blob := disk_cache.fetch(key)):
             with suppress(RuntimeError):  # an entry that this OpenVINO refuses is compiled afresh
                 return self._core.import_model(io.BytesIO(blob), "CPU", settings)
-        if self.manifest.build.get("weight_bits") == 8 and int8_saturates():
+        if self._engine.record.weight_bits == 8 and int8_saturates():
             raise DeployError(
                 "This INT8 engine was built on a CPU with VNNI. On this one its products would overflow and the boxes "
                 "would be wrong. Build one here: mqa-deploy build-engine MODEL.onnx --target cpu --int8 --data IMAGES"
@@ -186,3 +188,7 @@ class OpenVinoBackend(Backend):
         if self._cache_on_disk:
             disk_cache.store(key, compiled.export_model().getvalue())
         return compiled
+
+
+def open_backend(path: Path, device_options: DeviceOptions) -> Backend:
+    return OpenVinoBackend(CpuEngine.load(path), device_options)

@@ -10,7 +10,7 @@ from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 from polygraphy.backend.trt import CreateConfig, Profile, engine_bytes_from_network, network_from_onnx_bytes
 from polygraphy.exception import PolygraphyException
 
-from mqa_deploy.build.options import ShapeRange, TensorRTOptions
+from mqa_deploy.build.options import TensorRTOptions
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.extras import install_command
 from mqa_deploy.core.files import write_files
@@ -19,6 +19,7 @@ from mqa_deploy.core.onnx_files import opset_of
 from mqa_deploy.core.progress import Progress
 from mqa_deploy.runtime.backends.cuda.driver import Gpu, find_gpu
 from mqa_deploy.targets.tensorrt.builder_failures import Refusal, explain_refusal
+from mqa_deploy.targets.tensorrt.engine_file import ShapeRange
 from mqa_deploy.targets.tensorrt.kernels import Kernel, from_build_log, from_inspector
 from mqa_deploy.targets.tensorrt.library import NATIVE, RTX, Library, find_library, import_problem
 from mqa_deploy.targets.tensorrt.polygraphy_setup import polygraphy_for

@@ -42,7 +42,7 @@ def from_build_log(listing: str) -> list[list[Kernel]]:
     """Kernels for each profile, from the "Layers:" message of a detailed TensorRT-RTX build."""
     described = []
     for line in listing.splitlines():
-        fields = re.match(r"Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:, Constants: (.*?))?, Outputs: (.*)", line)
+        fields = re.match(r"Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:, Constants: (.*?))?, Tensors: (.*)", line)
         if fields and fields[2].lower() not in NOT_KERNELS:
             inputs, weights, outputs = (
                 [
@@ -65,7 +65,7 @@ def from_inspector(information: str) -> list[list[Kernel]]:
                     (one["Dimensions"], one.get("Format/Datatype") or one.get("Datatype", ""))
                     for one in layer.get(side, [])
                 ]
-                for side in ("Inputs", "Outputs")
+                for side in ("Inputs", "Tensors")
             )
             kernel = _kernel(layer["Name"], layer["LayerType"], layer.get("Metadata", ""), inputs, outputs)
             described.append((kernel, json.dumps(layer)))

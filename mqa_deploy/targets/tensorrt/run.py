@@ -1,18 +1,19 @@
 """Runs a TensorRT plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.core.files import sha256
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
-from mqa_deploy.runtime.artefacts import TensorRTEngine
+from mqa_deploy.core.manifest import INPUT
 from mqa_deploy.runtime.backends import disk_cache
 from mqa_deploy.runtime.backends.base import DeviceOptions
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
+from mqa_deploy.targets.tensorrt.engine_file import TensorRTEngine
 from mqa_deploy.targets.tensorrt.library import NATIVE, RTX, TITLES, Library, find_library, import_problem
 
 
@@ -39,14 +40,14 @@ class TensorRTNetwork:
         self._profile, self._has_profile = profile, False
         self._library.check(self._context is not None, "create an execution context")
 
-    def bind(self, shape: Shape, images: int, boxes: int, logits: int, stream: Stream) -> None:
+    def bind(self, shape: Shape, addresses: Mapping[str, int], stream: Stream) -> None:
         context, check = self._context, self._library.check
         if not self._has_profile:  # even for profile 0: in TensorRT 8.6, only an engine's first context starts with it
             check(context.set_optimization_profile_async(self._profile, int(stream.handle)), "select a profile")
             stream.wait()
             self._has_profile = True
         check(context.set_input_shape(INPUT, shape), f"take the input shape {shape}")
-        for name, address in ((INPUT, images), (BOXES, boxes), (LOGITS, logits)):
+        for name, address in addresses.items():
             check(context.set_tensor_address(name, address), f"bind {name}")
 
     def enqueue(self, stream: Stream) -> None:
@@ -102,8 +103,8 @@ class RtxNetwork(TensorRTNetwork):
         self._memory = DeviceMemory(plan.gpu, self._memory_size)
         self._compiled_shapes: set[Shape] = set()
 
-    def bind(self, shape: Shape, images: int, boxes: int, logits: int, stream: Stream) -> None:
-        super().bind(shape, images, boxes, logits, stream)
+    def bind(self, shape: Shape, addresses: Mapping[str, int], stream: Stream) -> None:
+        super().bind(shape, addresses, stream)
         self._context.set_device_memory(self._memory.address, self._memory_size)
         self._shape = shape
 
@@ -117,6 +118,10 @@ class RtxNetwork(TensorRTNetwork):
         return bool(self._context.is_stream_capturable(int(stream.handle)))
 
 
+def open_backend(path: Path, device_options: DeviceOptions, fast: bool = True) -> CudaBackend:
+    return open_tensorrt(TensorRTEngine.load(path), device_options, path.name, fast)
+
+
 def open_tensorrt(stored: TensorRTEngine, device_options: DeviceOptions, name: str, fast: bool = True) -> CudaBackend:
     if device_options.device == "cpu":
         raise DeployError(f"{name} cannot run on the CPU. Build one that can: mqa-deploy build-engine --target cpu")
@@ -128,8 +133,8 @@ def open_tensorrt(stored: TensorRTEngine, device_options: DeviceOptions, name: s
             compiler = RtxCompiler(plan, f"{sha256(stored.plan)} {library.title} {gpu.name}")
         open_network = partial(RtxNetwork, plan, compiler=compiler)
     profiles = [
-        ShapeProfile(tuple(smallest), tuple(largest), partial(open_network, index))
-        for index, (smallest, _, largest) in enumerate(stored.manifest.build["profiles"])
+        ShapeProfile(smallest, largest, partial(open_network, index))
+        for index, (smallest, _, largest) in enumerate(stored.record.profiles)
     ]
     device = f"{gpu.name} and its DLA" if plan.uses_dla else gpu.name
     description = f"{library.title} on {device}, {stored.manifest.precision}"
@@ -138,14 +143,14 @@ def open_tensorrt(stored: TensorRTEngine, device_options: DeviceOptions, name: s
 
 def load_plan(stored: TensorRTEngine, gpu_index: int, name: str) -> LoadedPlan:
     """Or an error that says what the engine was built with, what is here, and how to build it again."""
-    build = stored.manifest.build
-    module = RTX if build.get("module") == RTX else NATIVE
+    build, record = stored.manifest.build, stored.record
+    module = RTX if record.module == RTX else NATIVE
 
     def unusable(here: str, options: str = f"--{stored.manifest.precision}") -> DeployError:
         return DeployError(
-            f"{name} was built with {build.get('library')} for {build.get('gpu')}; this machine has {here}. "
+            f"{name} was built with {build.library} for {record.gpu}; this machine has {here}. "
             "An engine runs only on the library and GPU it was built for. "
-            f"Build one here: mqa-deploy build-engine {build.get('onnx', 'MODEL.onnx')} {options}"
+            f"Build one here: mqa-deploy build-engine {build.onnx or 'MODEL.onnx'} {options}"
         )
 
     try:
@@ -159,6 +164,6 @@ def load_plan(stored: TensorRTEngine, gpu_index: int, name: str) -> LoadedPlan:
         raise unusable(f"{installed} and {gpu.name} (SM {gpu.sm})")
     try:
         with gpu.current():
-            return LoadedPlan(library, gpu, stored.plan, build.get("dla"))
+            return LoadedPlan(library, gpu, stored.plan, record.dla)
     except DeviceError as error:
         raise unusable(f"{library.title} and {gpu.name} (SM {gpu.sm}), which refused it ({error})") from error

@@ -7,9 +7,10 @@ from polygraphy.backend.trt import TrtRunner
 from mqa_deploy.build.checks import mismatch, probe_feeds
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.isolated import call_isolated
-from mqa_deploy.core.manifest import BOXES, INPUT, LOGITS
-from mqa_deploy.runtime.artefacts import TensorRTEngine
-from mqa_deploy.runtime.backends.base import Outputs
+from mqa_deploy.core.manifest import INPUT
+from mqa_deploy.runtime.backends.cuda.backend import is_within
+from mqa_deploy.runtime.tasks.base import Tensors
+from mqa_deploy.targets.tensorrt.engine_file import TensorRTEngine
 from mqa_deploy.targets.tensorrt.library import RTX
 from mqa_deploy.targets.tensorrt.polygraphy_setup import polygraphy_for, show_polygraphy_the_cuda_runtime
 from mqa_deploy.targets.tensorrt.run import load_plan
@@ -40,18 +41,14 @@ def second_opinion(engine: TensorRTEngine, reference: onnx.ModelProto) -> str:
     )
 
 
-def _run_with_polygraphy(engine: TensorRTEngine, batches: list[np.ndarray]) -> list[Outputs]:
+def _run_with_polygraphy(engine: TensorRTEngine, batches: list[np.ndarray]) -> list[Tensors]:
     show_polygraphy_the_cuda_runtime()
-    plan, ranges, results = load_plan(engine, 0, "The engine"), engine.manifest.build["profiles"], []
+    plan, ranges, results = load_plan(engine, 0, "The engine"), engine.record.profiles, []
     memory = "profile" if plan.library.name == RTX else None  # our TensorRT-RTX plans take theirs from the caller
     with plan.gpu.current(), polygraphy_for(plan.library):
         for images in batches:
-            profile = next(
-                index
-                for index, (smallest, _, largest) in enumerate(ranges)
-                if np.less_equal(smallest, images.shape).all() and np.less_equal(images.shape, largest).all()
-            )
+            profile = next(i for i, (low, _, high) in enumerate(ranges) if is_within(images.shape, low, high))
             with TrtRunner(plan.engine, optimization_profile=profile, allocation_strategy=memory) as runner:
                 outputs = runner.infer({INPUT: images}, check_inputs=False)
-                results.append((outputs[BOXES].copy(), outputs[LOGITS].copy()))
+                results.append({name: output.copy() for name, output in outputs.items()})
     return results

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mqa_deploy.checking.on_dataset import VAL_OPTIONS, detect_all, truths_for
+from mqa_deploy.core.build_record import GateFigures
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.datasets import Dataset
 from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.tasks.agreement import MAX_DRIFT, Tolerance, agree, pairwise_iou
+from mqa_deploy.runtime.tasks.base import Task
 from mqa_deploy.runtime.tasks.coco_scores import score
-from mqa_deploy.runtime.tasks.symptoms import NOISE, find_symptoms
+from mqa_deploy.runtime.tasks.symptoms import NOISE
 from mqa_deploy.runtime.tasks.truth import Truth
 
 WORKING_CONF = 0.25
@@ -25,32 +27,21 @@ LABEL_JITTER = 0.032
 
 @dataclass(frozen=True)
 class GateVerdict:
-    """mAP figures are in points, out of 100."""
-
-    images: int
-    estimated_drop: float
-    """From agreement with FP32, with no labels."""
-    labelled_drop: float | None
-    labelled_error: float
-    """The standard error of `labelled_drop`."""
-    drift: float
-    """The mean absolute change of the scores above the working threshold."""
-    recall: float
-    """The share of FP32's detections at the working threshold that are still found."""
+    figures: GateFigures
     symptoms: list[str]
     """Faults of one class, size or direction, which the means above would hide."""
 
     def failures(self, max_drop: float) -> list[str]:
         """A larger `max_drop` widens the limits on drift and recall in proportion."""
-        slack = max(max_drop, 1)
+        figures, slack = self.figures, max(max_drop, 1)
         checks = {
-            f"an estimated {self.estimated_drop:.2f} mAP is lost": self.estimated_drop > max_drop,
-            f"scores drift by {self.drift:.3f}": self.drift > MAX_DRIFT * slack,
-            f"only {self.recall:.0%} of FP32's detections are found": 1 - self.recall > (1 - MIN_RECALL) * slack,
+            f"an estimated {figures.estimated_drop:.2f} mAP is lost": figures.estimated_drop > max_drop,
+            f"scores drift by {figures.drift:.3f}": figures.drift > MAX_DRIFT * slack,
+            f"only {figures.recall:.0%} of FP32's detections are found": 1 - figures.recall > (1 - MIN_RECALL) * slack,
         }
-        if self.labelled_drop is not None:
-            is_real = self.labelled_drop - 2 * self.labelled_error > max_drop
-            checks[f"{self.labelled_drop:.2f} mAP is lost on the labels"] = is_real
+        if figures.labelled_drop is not None:
+            is_real = figures.labelled_drop - 2 * figures.labelled_error > max_drop
+            checks[f"{figures.labelled_drop:.2f} mAP is lost on the labels"] = is_real
         return [text for text, failed in checks.items() if failed] + self.symptoms
 
 
@@ -81,11 +72,14 @@ class Gate:
         agreement = agree(self._expected, found, Tolerance(iou=0.5), WORKING_CONF)
         # A partner must come near the threshold, so that halved confidences count as lost detections too.
         recall = float((agreement.score_changes.sum(axis=1) > 0.8 * WORKING_CONF).sum() / agreement.expected)
-        drop, error = _labelled_drop(self._expected, found, self._truths) if self._truths else (None, 0.0)
+        drop, error = (
+            _labelled_drop(candidate.task, self._expected, found, self._truths) if self._truths else (None, 0.0)
+        )
         estimate = self._drawn_map - self._score_on_drawn(found)
         noise = NOISE["int8"].times(max(max_drop, 1))
-        symptoms = find_symptoms(_likely(self._expected), _likely(found), noise, WORKING_CONF)
-        return GateVerdict(len(found), estimate, drop, error, agreement.drift(WORKING_CONF)[0], recall, symptoms)
+        symptoms = candidate.task.symptoms(_likely(self._expected), _likely(found), noise, WORKING_CONF)
+        drift, _ = agreement.drift(WORKING_CONF)
+        return GateVerdict(GateFigures(len(found), estimate, drop, error, drift, recall), symptoms)
 
     def _score_on_drawn(self, found: list[Detections]) -> float:
         return 100 * score([_pooled(one) for one in found] * (len(self._drawn) // len(found)), self._drawn).map
@@ -112,7 +106,7 @@ def _draw_labels(expected: list[Detections], before_nms: list[Detections]) -> li
 
 
 def _labelled_drop(
-    expected: list[Detections], found: list[Detections], truths: list[Truth]
+    task: Task, expected: list[Detections], found: list[Detections], truths: list[Truth]
 ) -> tuple[float | None, float]:
     """The drop and its jackknife standard error; None if there are too few labelled images to tell."""
     if sum(not truth.is_crowd.all() for truth in truths) < JACKKNIFE_FOLDS:
@@ -120,7 +114,9 @@ def _labelled_drop(
 
     def drop(without: int | None) -> float:
         kept = [index for index in range(len(truths)) if index % JACKKNIFE_FOLDS != without]
-        before, after = (score([side[i] for i in kept], [truths[i] for i in kept]).map for side in (expected, found))
+        before, after = (
+            task.score([side[i] for i in kept], [truths[i] for i in kept]).map for side in (expected, found)
+        )
         return 100 * (before - after)
 
     folds = [drop(fold) for fold in range(JACKKNIFE_FOLDS)]

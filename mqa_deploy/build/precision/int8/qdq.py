@@ -18,7 +18,7 @@ class Grid(NamedTuple):
     shift: float = 0.0
 
 
-def place_pairs(editor: Editor, site: Site, grid: Grid, for_tensorrt: bool) -> None:
+def place_pairs(editor: Editor, site: Site, grid: Grid, carries_integers: bool) -> None:
     """Round each of the site's tensors where it is made.
 
     Residual additions read the rounded tensor too, so that no layer has to write its result twice. OpenVINO carries
@@ -29,11 +29,11 @@ def place_pairs(editor: Editor, site: Site, grid: Grid, for_tensorrt: bool) -> N
     for value in [by_name[name] for name in site.tensors]:
         producer = value.producer()
         is_moved = producer is not None and producer.name in site.movers
-        if is_moved and not for_tensorrt:
+        if is_moved and carries_integers:
             continue
         readers = [use for use in value.uses() if _reads_integers(use.node, site)]
         others = [use for use in value.uses() if use not in readers]
-        while not for_tensorrt and (view := made_by(value, *VIEW_OPS - {"Pad"})) and only_reader(operand(view)):
+        while carries_integers and (view := made_by(value, *VIEW_OPS - {"Pad"})) and only_reader(operand(view)):
             if others:
                 break
             value = operand(view)

@@ -1,7 +1,7 @@
 """A calibrated graph, from which Q/DQ graphs are made."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,23 +11,11 @@ from mqa_deploy.build.precision.int8.equalise import equalise, set_weights, weig
 from mqa_deploy.build.precision.int8.headroom import with_headroom
 from mqa_deploy.build.precision.int8.qdq import Grid, place_pairs
 from mqa_deploy.build.precision.int8.rounding import round_weights
+from mqa_deploy.build.precision.int8.scheme import Scheme
 from mqa_deploy.build.precision.int8.statistics import gather
 from mqa_deploy.build.precision.int8.structure import Site, find_sites
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import operand
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """TensorRT takes only signed activations with a zero point of 0. CPUs take unsigned ones with any."""
-
-    symmetric: bool
-    seven_bit_weights: bool = False
-    """For x86 CPUs without VNNI, whose 8-bit products saturate."""
-
-    @property
-    def largest_weight(self) -> int:
-        return 64 if self.seven_bit_weights else 127
 
 
 class Quantiser:
@@ -37,10 +25,8 @@ class Quantiser:
         """`made_up` images widen what the user's own `images` show."""
         self._scheme = scheme
         editor = Editor(ir.from_proto(model))
-        # For TensorRT two kinds stay in float: the first convolution, as signed 8 bits cannot hold pixels exactly,
-        # and depthwise ones, whose INT8 kernels pad every channel to four.
-        sites = find_sites(editor, grouped_convs=not scheme.symmetric)
-        self.sites = [site for site in sites if not (site.is_image and scheme.symmetric)]
+        sites = find_sites(editor, scheme.quantises_grouped_convs)
+        self.sites = [site for site in sites if scheme.quantises_image or not site.is_image]
         statistics = gather(ir.to_proto(editor.model), editor, self.sites, images, made_up)
         statistics = replace(statistics, ranges=with_headroom(statistics, editor.graph))
         gains = equalise(editor, self.sites, statistics)
@@ -72,7 +58,7 @@ class Quantiser:
                 set_weights(editor, node, weight, bias + convs[node.name] * weight.sum(axis=(1, 2, 3)))
                 node.replace_input_with(1, _as_int8(editor, weight, self._scheme.largest_weight))
         for site in sites:
-            place_pairs(editor, site, self._grid(site), self._scheme.symmetric)
+            place_pairs(editor, site, self._grid(site), self._scheme.carries_integers)
         for name, value in ir.convenience.create_value_mapping(editor.graph).items():
             if name in self._amplified:  # its numbers are no longer those of the FP32 graph's tensor
                 value.name = f"{name}:equalised"
@@ -84,7 +70,7 @@ class Quantiser:
         editor = Editor(ir.from_proto(self.float_model))
         scale, zero, shift = self._grid(site)
         same_grid = Grid(scale, np.array(-round(shift / float(scale)), np.int8)) if shift else Grid(scale, zero)
-        place_pairs(editor, site, same_grid, for_tensorrt=False)
+        place_pairs(editor, site, same_grid, carries_integers=True)
         editor.graph.sort()
         return ir.to_proto(editor.model)
 
@@ -92,7 +78,7 @@ class Quantiser:
         """Activations are almost all positive, so a signed grid would waste half its levels. Where no reader pads
         the tensor, it is centred first."""
         low, high = self._ranges[site]
-        if not self._scheme.symmetric:
+        if not self._scheme.signed_activations:
             low = min(low, 0)
             scale = np.array((high - low) / 255, np.float32)
             return Grid(scale, np.array(round(-low / float(scale)), np.uint8))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,13 +14,15 @@ import onnx
 
 from mqa_deploy.build.precision.int8.augment import collage, variations
 from mqa_deploy.build.precision.int8.gate import Gate, GateVerdict, TooFewObjects
-from mqa_deploy.build.precision.int8.quantiser import Quantiser, Scheme
-from mqa_deploy.build.precision.int8.sensitivity import RELEVANT_LOGIT, choose_int8_sites, measure_sensitivity
+from mqa_deploy.build.precision.int8.quantiser import Quantiser
+from mqa_deploy.build.precision.int8.scheme import Scheme
+from mqa_deploy.build.precision.int8.sensitivity import choose_int8_sites, measure_sensitivity
 from mqa_deploy.build.precision.int8.structure import Site
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun
+from mqa_deploy.core.build_record import HELD_OUT, Int8Record
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import INPUT, LOGITS, Manifest
+from mqa_deploy.core.manifest import INPUT, Manifest
 from mqa_deploy.core.progress import Progress
 from mqa_deploy.datasets import Dataset, readable_part
 from mqa_deploy.runtime import Detector
@@ -27,23 +30,30 @@ from mqa_deploy.runtime.backends import Backend, DeviceOptions
 from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from mqa_deploy.runtime.letterbox import letterboxed, plan_letterbox
 from mqa_deploy.runtime.media.images import image_size
+from mqa_deploy.runtime.tasks import task_of
+from mqa_deploy.runtime.tasks.detect import RELEVANT_LOGIT
 
 MIN_IMAGES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
 SENSITIVITY_IMAGES = 16
 COLLAGES, GENERATED_IMAGES, VARIATIONS = 32, 16, 40
-HELD_OUT = "held-out images"
 # The share of the arithmetic to keep in INT8, attempt by attempt. Below half, INT8 gains too little to be worth it.
 SHARES = (0.91, 0.8, 0.65, 0.5)
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Calibration:
+    """What the user gives for INT8."""
+
+    images: Dataset
+    validation: Dataset | None = None
+    """Images that are only judged by, and never calibrated on."""
+    max_drop: float = 1.0
+    """The mAP points that may be lost."""
+
+
+class Quantised(NamedTuple):
     model: onnx.ModelProto
-    verdicts: dict[str, GateVerdict]
-    """By the images that were judged on. HELD_OUT is always there."""
-    share: float
-    calibration_images: int
-    float_convs: list[str]
+    record: Int8Record
 
 
 def split_images(dataset: Dataset) -> tuple[Dataset, Dataset]:
@@ -56,48 +66,62 @@ def split_images(dataset: Dataset) -> tuple[Dataset, Dataset]:
     return dataset.subset(order[held_out:][:MAX_CALIBRATION]), _by_shape(dataset.subset(order[:held_out]))
 
 
-def quantise_within(
-    max_drop: float,
+def quantise_with_gate(
     model: onnx.ModelProto,
     manifest: Manifest,
-    dataset: Dataset,
+    calibration: Calibration,
     scheme: Scheme,
     open_candidate: Callable[[onnx.ModelProto], Backend],
     progress: Progress,
-    validation: Dataset | None = None,
 ) -> Quantised:
-    """`open_candidate` runs a Q/DQ graph as nearly as can be to how the engine will.
-
-    `validation` is only judged by, never calibrated on.
-    """
-    dataset.check_classes(manifest.names)
-    calibration, held_out = split_images(dataset)
+    """`open_candidate` runs a Q/DQ graph as nearly as can be to how the engine will."""
+    calibration.images.check_classes(manifest.names)
+    to_calibrate_on, held_out = split_images(calibration.images)
     with tempfile.TemporaryDirectory() as folder:
         progress("Running FP32 on the images to judge by")
-        others = {"variations of them": _write_variations(held_out, manifest, Path(folder))}
-        if validation and (unseen := sorted(set(validation.images) - set(dataset.images))):
-            others["val images"] = _by_shape(readable_part(validation.subset(_shuffled(unseen)[:MAX_HELD_OUT])))
-        gates = _open_gates(model, held_out, others)
-        quantiser, sensitivity = _calibrate(model, manifest, calibration, scheme, progress)
+        gates = _open_gates(model, held_out, _other_images(calibration, held_out, manifest, Path(folder)))
+        quantiser, sensitivity = _calibrate(model, manifest, to_calibrate_on, scheme, progress)
         failures = ["too few of its layers can be quantised"]
-        for attempt, least in enumerate(SHARES):
-            sites = choose_int8_sites(sensitivity, least, thorough=attempt > 0)
+        for sites in _choices_of_sites(sensitivity):
             share = sum(site.share for site in sites)
-            if share < SHARES[-1]:
-                break
             progress(f"Judging the model with {share:.0%} of its arithmetic in INT8")
             quantised = quantiser.quantise(sites)
-            with Detector(open_candidate(quantised), bits=dataset.bits) as candidate:
-                verdicts = {name: gate.judge(candidate, max_drop) for name, gate in gates.items()}
-            reasons = {name: verdict.failures(max_drop) for name, verdict in verdicts.items()}
-            failures = [f"on the {name}, {' and '.join(texts[:3])}" for name, texts in reasons.items() if texts]
+            with Detector(open_candidate(quantised), bits=held_out.bits) as candidate:
+                verdicts = {name: gate.judge(candidate, calibration.max_drop) for name, gate in gates.items()}
+            failures = _failures(verdicts, calibration.max_drop)
             if not failures:
-                in_float = [name for site in quantiser.sites if site not in sites for name in site.convs]
-                return Quantised(quantised, verdicts, share, len(calibration.images), in_float)
+                in_float = tuple(name for site in quantiser.sites if site not in sites for name in site.convs)
+                figures = {name: verdict.figures for name, verdict in verdicts.items()}
+                return Quantised(quantised, Int8Record(share, len(to_calibrate_on.images), in_float, figures))
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
-        f"(--max-drop {max_drop:g}). No engine was written. Calibrate on more varied images, or leave out --int8."
+        f"(--max-drop {calibration.max_drop:g}). No engine was written. "
+        "Calibrate on more varied images, or leave out --int8."
     )
+
+
+def _choices_of_sites(sensitivity: dict[Site, float]) -> Iterator[list[Site]]:
+    """The sites to quantise in each attempt: fewer each time."""
+    for attempt, least in enumerate(SHARES):
+        sites = choose_int8_sites(sensitivity, least, thorough=attempt > 0)
+        if sum(site.share for site in sites) < SHARES[-1]:
+            return
+        yield sites
+
+
+def _failures(verdicts: dict[str, GateVerdict], max_drop: float) -> list[str]:
+    reasons = {name: verdict.failures(max_drop) for name, verdict in verdicts.items()}
+    return [f"on the {name}, {' and '.join(texts[:3])}" for name, texts in reasons.items() if texts]
+
+
+def _other_images(calibration: Calibration, held_out: Dataset, manifest: Manifest, folder: Path) -> dict[str, Dataset]:
+    """Sets that differ from the calibration images more than the held-out ones do, by their names in the report."""
+    others = {"variations of them": _write_variations(held_out, manifest, folder)}
+    if validation := calibration.validation:
+        unseen = sorted(set(validation.images) - set(calibration.images.images))
+        if unseen:
+            others["val images"] = _by_shape(readable_part(validation.subset(_shuffled(unseen)[:MAX_HELD_OUT])))
+    return others
 
 
 def _shuffled(paths: list[Path]) -> list[Path]:
@@ -149,11 +173,12 @@ def _calibrate(
     made_up = announced(chain(collages(), generated), "made-up image", COLLAGES + GENERATED_IMAGES)
     quantiser = Quantiser(model, scheme, announced(given(), "image", len(dataset.images)), made_up)
     candidates = [*islice(given(), 3 * SENSITIVITY_IMAGES), *islice(collages(), SENSITIVITY_IMAGES)]
-    return quantiser, measure_sensitivity(quantiser, _busiest(model, candidates), progress)
+    task = task_of(manifest)
+    return quantiser, measure_sensitivity(quantiser, task, _busiest(model, task.score_output, candidates), progress)
 
 
-def _busiest(model: onnx.ModelProto, images: list[np.ndarray]) -> list[np.ndarray]:
+def _busiest(model: onnx.ModelProto, score_output: str, images: list[np.ndarray]) -> list[np.ndarray]:
     """Images with many objects show a layer's effect soonest."""
     run = GraphRun(model)
-    counts = [np.count_nonzero(run({INPUT: image})[LOGITS] > RELEVANT_LOGIT) for image in images]
+    counts = [np.count_nonzero(run({INPUT: image})[score_output] > RELEVANT_LOGIT) for image in images]
     return [images[index] for index in np.argsort(counts)[::-1][:SENSITIVITY_IMAGES]]

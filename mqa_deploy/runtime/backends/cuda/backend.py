@@ -31,6 +31,10 @@ class ShapeProfile(NamedTuple):
     open_network: Callable[[], CudaNetwork]
 
 
+def is_within(shape: Shape, smallest: Shape, largest: Shape) -> bool:
+    return all(low <= side <= high for low, side, high in zip(smallest, shape, largest, strict=True))
+
+
 class CudaBackend(Backend):
     # Two sets of buffers: one is filled and read while the GPU works on the other.
     workers = 2
@@ -75,9 +79,7 @@ class CudaBackend(Backend):
 
     def _serving(self, shape: Shape) -> tuple[ShapeProfile, Pool[PlainRunner]]:
         for profile, pool in self._pools:
-            if all(
-                low <= side <= high for low, side, high in zip(profile.smallest, shape, profile.largest, strict=True)
-            ):
+            if is_within(shape, profile.smallest, profile.largest):
                 return profile, pool
         ranges = "; ".join(f"{profile.smallest} to {profile.largest}" for profile, _ in self._pools)
         raise DeployError(f"The input {shape} is outside this engine's profiles ({ranges}). Export and build for it.")

@@ -10,17 +10,20 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeviceError
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Graph, PinnedMemory
+from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Graph, InputMemory, PinnedMemory
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.letterbox import GpuLetterbox
 from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
 from mqa_deploy.runtime.letterbox import Letterbox, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
-from mqa_deploy.runtime.tasks.decode import Candidates, decode
+from mqa_deploy.runtime.tasks.anchors import rows_above
+from mqa_deploy.runtime.tasks.selection import Candidates
 
 # The first run at a shape may allocate, which a graph cannot hold. The later counts are second chances, since the
 # app can break a capture by waiting for the whole GPU.
 CAPTURE_AFTER_RUNS = (1, 16, 256)
+# An output's address and its width, as `struct Output` in kernels.cu has them.
+TABLE_ENTRY_BYTES = 16
 
 
 class FastRunner(PlainRunner):
@@ -35,6 +38,8 @@ class FastRunner(PlainRunner):
         self._control = DeviceMemory(gpu, control_size)
         self._control_before, self._control_after = PinnedMemory(gpu, control_size), PinnedMemory(gpu, control_size)
         self._control_before.array((control_size,), np.uint8)[:] = 0
+        self._output_table = InputMemory(gpu, len(manifest.outputs) * TABLE_ENTRY_BYTES)
+        self._upload_output_table()
         self._uses_graphs = os.environ.get("MQA_DEPLOY_CUDA_GRAPHS") != "0"
         self._graph: Graph | None = None
         self._runs_at_shape = 0
@@ -63,16 +68,20 @@ class FastRunner(PlainRunner):
 
     def candidates(self, index: int) -> Candidates:
         rows = self._selected_rows(index)
-        anchors = self._anchors[rows[:, 0].astype(np.intp)]
-        return decode(rows[:, 1:5], rows[:, 5:], anchors)._replace(anchors=len(self._anchors))
+        outputs, start = {}, 1
+        for output in self.manifest.outputs:
+            outputs[output.name] = rows[:, start : start + output.width]
+            start += output.width
+        return self._decode(outputs, rows[:, 0].astype(np.intp))
 
     def agrees_with_plain_path(self) -> bool:
         """Tries both on noise, at the prepared shape."""
         self.images[:] = np.random.default_rng(0).integers(0, 256, self.images.shape, np.uint8)
-        boxes, logits = (output[-1].copy() for output in self.infer())
-        floor = float(np.sort(logits.max(axis=1))[len(logits) * 9 // 10 - 1])
-        kept = np.flatnonzero(~(logits <= floor).all(axis=1))
-        expected = np.column_stack([kept, boxes[kept], logits[kept]])
+        last_image = {name: output[-1] for name, output in self.infer().items()}
+        logits = last_image[self.task.score_output]
+        floor = float(np.sort(logits.max(axis=1))[len(logits) * 9 // 10 - 1])  # a tenth of the anchors pass it
+        kept = rows_above(floor, logits)
+        expected = np.column_stack([kept, *(output[kept] for output in last_image.values())])
         self._set_floor(floor)
         for _ in range(CAPTURE_AFTER_RUNS[0] + 1):  # the last run is a replayed graph
             self._results.array((self._results.size,), np.uint8)[:] = 0
@@ -85,6 +94,13 @@ class FastRunner(PlainRunner):
         self._graph, self._runs_at_shape = None, 0
         super()._bind(shape)
 
+    def _upload_output_table(self) -> None:
+        entries = [(self._device_outputs[output.name].address, output.width) for output in self.manifest.outputs]
+        table = self._output_table.pinned.array((len(entries), 2), np.uint64)
+        table[:] = entries
+        self._output_table.upload(self._stream, 0, table.nbytes)
+        self._stream.wait()
+
     def _set_floor(self, logit_floor: float) -> None:
         self._control_before.array((1,), np.float32)[0] = self.logit_floor = logit_floor
 
@@ -92,18 +108,20 @@ class FastRunner(PlainRunner):
         stream, control = self._stream, self._control.address
         stream.upload(control, self._control_before.host, self._control_before.size)
         self._network.enqueue(stream)
-        batch, anchors, classes = self._logits_shape
+        batch, anchors = len(self.images), self._anchor_count
         arguments = [
-            *((address, c_void_p) for address in (self._boxes.address, self._logits.address)),
-            *((number, c_int) for number in (batch, anchors, classes)),
+            (self._device_outputs[self.task.score_output].address, c_void_p),
+            *((number, c_int) for number in (batch, anchors, len(self.manifest.names))),
+            (self._output_table.address, c_void_p),
+            *((number, c_int) for number in (len(self.manifest.outputs), self._row_width)),
             *((address, c_void_p) for address in (control, self._results.address)),
         ]
         self._kernels.launch("select_anchors", stream, batch * anchors, arguments)
         stream.download(self._control_after.host, control, self._control_after.size)
 
     def _selected_rows(self, index: int) -> np.ndarray:
-        """[anchor, 4 distances, logits] for each anchor of one image that passed the threshold."""
-        batch, anchors, classes = self._logits_shape
+        """[index, its row of each output] for each anchor of one image that passed the threshold."""
+        batch = len(self.images)
         count = self._control_after.array((1 + batch,), np.int32)[1 + index]
-        rows = self._results.array((batch, anchors, 5 + classes), np.float32)[index, :count]
+        rows = self._results.array((batch, self._anchor_count, self._row_width), np.float32)[index, :count]
         return rows[np.argsort(rows[:, 0])]  # threads finish in any order, and ties must not depend on it

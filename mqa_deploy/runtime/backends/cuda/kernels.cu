@@ -30,10 +30,17 @@ extern "C" __global__ void letterbox(
     }
 }
 
-// Appends [anchor, 4 distances, logits] for each anchor with a logit above the floor. NaN counts as above.
-// control[0] is the floor's bits; control[1 + image] counts that image's rows.
+// One of the network's outputs: `width` numbers for each anchor.
+struct Output {
+    const float* values;
+    long long width;
+};
+
+// Appends a row for each anchor with a logit above the floor: its index, then its numbers from each output.
+// NaN counts as above. control[0] is the floor's bits; control[1 + image] counts that image's rows.
 extern "C" __global__ void select_anchors(
-    const float* boxes, const float* logits, int batch, int anchors, int classes, int* control, float* rows) {
+    const float* logits, int batch, int anchors, int classes,
+    const Output* outputs, int output_count, int row_width, int* control, float* rows) {
     int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= batch * anchors) return;
     const float* own = logits + (long long)index * classes;
@@ -42,8 +49,10 @@ extern "C" __global__ void select_anchors(
     for (int c = 0; c < classes; ++c) keep |= !(own[c] <= floor);
     if (!keep) return;
     int image = index / anchors;
-    float* row = rows + ((long long)image * anchors + atomicAdd(control + 1 + image, 1)) * (5 + classes);
-    row[0] = index % anchors;
-    for (int side = 0; side < 4; ++side) row[1 + side] = boxes[(long long)index * 4 + side];
-    for (int c = 0; c < classes; ++c) row[5 + c] = own[c];
+    float* row = rows + ((long long)image * anchors + atomicAdd(control + 1 + image, 1)) * row_width;
+    *row++ = index % anchors;
+    for (int o = 0; o < output_count; ++o) {
+        Output output = outputs[o];
+        for (int c = 0; c < output.width; ++c) *row++ = output.values[index * output.width + c];
+    }
 }

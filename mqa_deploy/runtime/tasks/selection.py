@@ -1,20 +1,20 @@
-"""From the network's raw outputs to final boxes, in fp32, by Ultralytics' rules."""
+"""Choosing the final detections among the candidates, by Ultralytics' rules."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import Canvas, Head
+from mqa_deploy.core.manifest import Head
 
 # Ultralytics' bounds: candidates that enter NMS, and the least that the NMS-free head keeps before a class filter.
 MAX_NMS_CANDIDATES = 30_000
 MIN_TOP_K = 300
-SCAN_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -49,41 +49,34 @@ class Candidates(NamedTuple):
     scores: np.ndarray
     anchors: int = MAX_NMS_CANDIDATES
     """How many the canvas has in all. The NMS-free head never returns more detections than that."""
+    data: Mapping[str, np.ndarray] = MappingProxyType({})
+    """Any further values that the task has for each candidate."""
 
 
-@lru_cache(maxsize=128)
-def anchor_grid(canvas: Canvas, strides: tuple[int, ...]) -> np.ndarray:
-    """[anchors, 3]: each cell's centre (x, y), in cells, and its stride; level by level, row by row."""
-    levels = []
-    for stride in strides:
-        rows, columns = np.indices((canvas[0] // stride, canvas[1] // stride)).reshape(2, -1)
-        levels.append(np.stack([columns + 0.5, rows + 0.5, np.full(rows.size, stride)], axis=1))
-    return np.concatenate(levels).astype(np.float32)
+class Kept(NamedTuple):
+    """The detections among the candidates, most confident first. One row may be kept for several classes."""
+
+    rows: np.ndarray
+    class_id: np.ndarray
+    confidence: np.ndarray
 
 
-def decode(distances: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> Candidates:
-    """Rows of the `boxes` and `logits` outputs, with their rows of the anchor grid."""
-    if not np.isfinite(distances).all() or np.isnan(logits).any():
-        raise DeployError("The network returned values that are not finite. Build the engine again with --fp32.")
-    centres = anchors[:, :2]
-    xyxy = np.concatenate([centres - distances[:, :2], centres + distances[:, 2:]], axis=1) * anchors[:, 2:]
-    return Candidates(xyxy, 1 / (1 + np.exp(-np.maximum(logits, -80))))
+def class_ids(names: Sequence[str], wanted: int | str) -> list[int]:
+    """By exact name, else by name in any letter case, else by index."""
+    text = str(wanted).strip()
+    if isinstance(wanted, str):
+        exact = [index for index, name in enumerate(names) if name == text]
+        in_any_case = [index for index, name in enumerate(names) if name.casefold() == text.casefold()]
+        if exact or in_any_case:
+            return exact or in_any_case
+    if text.isdecimal() and int(text) < len(names):
+        return [int(text)]
+    known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    raise DeployError(f"No class {wanted!r}; expected an index under {len(names)} or one of: {known}")
 
 
-def decode_above(floor: float, distances: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> Candidates:
-    """Decode only the anchors with a logit above `floor`. NaN passes, so that `decode` reports it."""
-    # NumPy finds the maximum of a long run far faster than of many short ones, so whole blocks are ruled out first.
-    starts = np.arange(0, len(logits), SCAN_BLOCK)
-    busy = starts[~(np.maximum.reduceat(logits.reshape(-1), starts * logits.shape[1]) <= floor)]
-    rows = (busy[:, None] + np.arange(SCAN_BLOCK)).ravel()
-    rows = rows[rows < len(logits)]
-    rows = rows[~(logits[rows] <= floor).all(axis=1)]
-    return decode(distances[rows], logits[rows], anchors[rows])._replace(anchors=len(anchors))
-
-
-def select(candidates: Candidates, head: Head, rules: Selection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The final (xyxy, confidence, class_id), most confident first."""
-    xyxy, scores, anchors = candidates
+def select(candidates: Candidates, head: Head, rules: Selection) -> Kept:
+    xyxy, scores = candidates.xyxy, candidates.scores
     every_class = rules.multi_label if head == "nms" else not rules.agnostic
     if every_class:
         rows, class_id = np.nonzero(scores > rules.conf)
@@ -93,14 +86,14 @@ def select(candidates: Candidates, head: Head, rules: Selection) -> tuple[np.nda
     confidence = scores[rows, class_id]
     order = np.argsort(-confidence, kind="stable")
     if head == "nms-free":
-        order = order[: min(max(rules.max_det, MIN_TOP_K), anchors)]
+        order = order[: min(max(rules.max_det, MIN_TOP_K), candidates.anchors)]
     if rules.classes is not None:
         order = order[np.isin(class_id[order], rules.classes)]
     if head == "nms":
         order = order[:MAX_NMS_CANDIDATES]
         order = order[_suppress(xyxy[rows[order]], class_id[order], rules)]
     order = order[: rules.max_det]
-    return xyxy[rows[order]], confidence[order], class_id[order]
+    return Kept(rows[order], class_id[order], confidence[order])
 
 
 def _suppress(xyxy: np.ndarray, class_id: np.ndarray, rules: Selection) -> np.ndarray:
