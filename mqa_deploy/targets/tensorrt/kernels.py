@@ -12,6 +12,9 @@ from typing import Any
 TYPES = {"int8": ("int8", 1), "half": ("fp16", 2), "fp16": ("fp16", 2), "float": ("fp32", 4), "fp32": ("fp32", 4)}
 NOT_KERNELS = ("shapehosttodevice", "signal", "wait", "shape_call", "noop", "constant")
 
+ListedTensor = tuple[list[Any], str]
+"""Its dimensions and its type, in the listing's own words."""
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -42,16 +45,11 @@ def from_build_log(listing: str) -> list[list[Kernel]]:
     """Kernels for each profile, from the "Layers:" message of a detailed TensorRT-RTX build."""
     described = []
     for line in listing.splitlines():
-        fields = re.match(r"Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:, Constants: (.*?))?, Tensors: (.*)", line)
+        fields = re.match(r"Name: (.*?), LayerType: (\w+), Inputs: (.*?)(?:, Constants: (.*?))?, Outputs: (.*)", line)
         if fields and fields[2].lower() not in NOT_KERNELS:
-            inputs, weights, outputs = (
-                [
-                    (dims.split(","), dtype)
-                    for dims, dtype in re.findall(r"Dimensions: \[(.*?)\].*?Datatype: (\w+)", part)
-                ]
-                for part in (fields[3], fields[4] or "", fields[5])
-            )
-            described.append((_kernel(fields[1], fields[2], line, inputs, weights + outputs), line))
+            name, kind, inputs, weights, outputs = fields.groups(default="")
+            others = _tensors_in_log(weights) + _tensors_in_log(outputs)
+            described.append((_kernel(name, kind, line, _tensors_in_log(inputs), others), line))
     return _by_profile(described)
 
 
@@ -60,16 +58,18 @@ def from_inspector(information: str) -> list[list[Kernel]]:
     described = []
     for layer in json.loads(information, strict=False)["Layers"]:
         if isinstance(layer, dict) and layer.get("LayerType", "").lower() not in NOT_KERNELS:
-            inputs, outputs = (
-                [
-                    (one["Dimensions"], one.get("Format/Datatype") or one.get("Datatype", ""))
-                    for one in layer.get(side, [])
-                ]
-                for side in ("Inputs", "Tensors")
-            )
+            inputs, outputs = _tensors_in_json(layer.get("Inputs", [])), _tensors_in_json(layer.get("Outputs", []))
             kernel = _kernel(layer["Name"], layer["LayerType"], layer.get("Metadata", ""), inputs, outputs)
             described.append((kernel, json.dumps(layer)))
     return _by_profile(described)
+
+
+def _tensors_in_log(text: str) -> list[ListedTensor]:
+    return [(dims.split(","), dtype) for dims, dtype in re.findall(r"Dimensions: \[(.*?)\].*?Datatype: (\w+)", text)]
+
+
+def _tensors_in_json(entries: list[dict[str, Any]]) -> list[ListedTensor]:
+    return [(entry["Dimensions"], entry.get("Format/Datatype") or entry.get("Datatype", "")) for entry in entries]
 
 
 def _by_profile(described: list[tuple[Kernel, str]]) -> list[list[Kernel]]:
@@ -113,17 +113,19 @@ def share_in(precision: str, kernels: list[Kernel], shares: dict[str, float]) ->
     return work(matching) / work(kernels) if work(kernels) else len(matching) / max(len(computing), 1)
 
 
-def _kernel(
-    name: str, kind: str, metadata: str, inputs: list[tuple[Any, str]], others: list[tuple[Any, str]]
-) -> Kernel:
+def _kernel(name: str, kind: str, metadata: str, inputs: list[ListedTensor], others: list[ListedTensor]) -> Kernel:
     precisions = {_type(text)[0] for _, text in inputs if "uint8" not in text.lower()}
     precision = next((one for one in ("int8", "fp16", "fp32") if one in precisions), "other")
     moved = sum(math.prod(max(int(dim or 1), 0) for dim in dims) * _type(text)[1] for dims, text in inputs + others)
+    return Kernel(name, kind, precision, _onnx_nodes(name, metadata), moved)
+
+
+def _onnx_nodes(name: str, metadata: str) -> tuple[str, ...]:
+    if nodes := re.findall(r"\[ONNX Layer: (.*?)(?: \[profile \d+\])?\]", metadata):
+        return tuple(nodes)
     # Where a listing has no metadata, a fused layer's name joins those of its nodes.
-    nodes = re.findall(r"\[ONNX Layer: (.*?)(?: \[profile \d+\])?\]", metadata) or re.split(
-        r" \+ | \|\| ", re.sub(r" \[profile \d+\]|_myl\d+_\d+$", "", name)
-    )
-    return Kernel(name, kind, precision, tuple(nodes), moved)
+    joined_names = re.sub(r" \[profile \d+\]|_myl\d+_\d+$", "", name)
+    return tuple(re.split(r" \+ | \|\| ", joined_names))
 
 
 def _type(text: str) -> tuple[str, int]:
