@@ -13,8 +13,9 @@ from mqa_deploy.graph_opt.nodes import POINTWISE, constant, made_by, op_of, oper
 from mqa_deploy.runtime.tasks.base import Tensors
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+LARGEST_FP16 = 65504
 # An eighth of FP16's range: real images may drive a layer harder than those it was measured on.
-LIMIT = 65504 / 8
+LIMIT = LARGEST_FP16 / 8
 # As good as minus infinity to a softmax, and far from overflow when added to the scores.
 MASK_FLOOR = -4000.0
 QDQ = ("QuantizeLinear", "DequantizeLinear")
@@ -34,46 +35,70 @@ def to_fp16(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> HalfGraph:
     editor = Editor(ir.from_proto(model))
     from_image = _computed_from_image(editor.graph)
     _clamp_masks(editor, from_image)
-    every_float = _values_of_type(editor, FLOAT)
-    peaks, in_int8 = _measure_peaks(editor, every_float, feeds), _int8_layers(editor.graph)
-    casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
-    halves: set[ir.Value] = set()
-    fp32_nodes = []
+    floats = _values_of_type(editor, FLOAT)
+    peaks = _measure_peaks(editor, floats, feeds)
+    in_int8 = _int8_layers(editor.graph)
 
-    def as_type(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        if (value in halves) == (dtype == HALF):
-            return value
-        if (value, dtype) not in casts:
-            array = constant(value)
-            cast = editor.op("Cast", value, to=int(dtype)) if array is None else editor.const(array, dtype.numpy())
-            casts[value, dtype] = cast
-        return casts[value, dtype]
-
+    retyper, fp32_nodes = _Retyper(editor, floats), []
     for node in list(editor.graph):
-        floats = [value for value in (*operands(node), *node.outputs) if value in every_float]
-        if not floats or op_of(node) == "Shape":
+        own_floats = [value for value in (*operands(node), *node.outputs) if value in floats]
+        if not own_floats or op_of(node) == "Shape":
             continue
-        on_image = node.outputs[0] in from_image and node not in in_int8
-        fits = all(_fits(value, peaks) for value in floats) and op_of(node) not in ALWAYS_FP32
-        is_half = (
-            on_image and fits and not any(attr.type == ir.AttributeType.GRAPH for attr in node.attributes.values())
-        )
-        if on_image and not is_half:
+        if node.outputs[0] not in from_image or node in in_int8:
+            retyper.compute_in(FLOAT, node)
+        elif _is_safe_in_fp16(node, own_floats, peaks):
+            retyper.compute_in(HALF, node)
+        else:
+            retyper.compute_in(FLOAT, node)
             fp32_nodes.append(node.name or "")
-        for index, value in enumerate(node.inputs):
-            if value is not None and value in floats and (op_of(node) != "Resize" or index == 0):
-                node.replace_input_with(index, as_type(value, HALF if is_half else FLOAT))
-        if is_half:
-            halves.update(value for value in node.outputs if value in floats)
-            if op_of(node) == "Cast" and node.outputs[0] in floats:
-                node.attributes["to"] = ir.AttrInt64("to", int(HALF))
-    for index, output in enumerate(editor.graph.outputs):
-        if output in halves:
-            result = editor.graph.outputs[index] = as_type(output, FLOAT)
-            output.name, result.name = result.name, output.name
-            result.type, result.shape = output.type, output.shape
+    retyper.restore_outputs()
     editor.graph.sort()
     return HalfGraph(ir.to_proto(editor.finish()), fp32_nodes)
+
+
+class _Retyper:
+    """Gives each node its type, in the graph's order, and puts a Cast wherever the type changes."""
+
+    def __init__(self, editor: Editor, floats: set[ir.Value]) -> None:
+        self._editor, self._floats = editor, floats
+        self._halves: set[ir.Value] = set()
+        self._casts: dict[ir.Value, ir.Value] = {}
+
+    def compute_in(self, dtype: ir.DataType, node: ir.Node) -> None:
+        data_inputs = node.inputs[:1] if op_of(node) == "Resize" else node.inputs  # its scales are always fp32
+        for index, value in enumerate(data_inputs):
+            if value is not None and value in self._floats:
+                node.replace_input_with(index, self._as_type(value, dtype))
+        if dtype == HALF:
+            self._halves.update(value for value in node.outputs if value in self._floats)
+            if op_of(node) == "Cast" and node.outputs[0] in self._floats:
+                node.attributes["to"] = ir.AttrInt64("to", int(HALF))
+
+    def restore_outputs(self) -> None:
+        """The graph's outputs stay fp32, under their own names."""
+        outputs = self._editor.graph.outputs
+        for index, output in enumerate(outputs):
+            if output in self._halves:
+                restored = outputs[index] = self._as_type(output, FLOAT)
+                output.name, restored.name = restored.name, output.name
+                restored.type, restored.shape = output.type, output.shape
+
+    def _as_type(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        current = HALF if value in self._halves else FLOAT
+        if current == dtype:
+            return value
+        if value not in self._casts:
+            array = constant(value)
+            if array is None:
+                self._casts[value] = self._editor.op("Cast", value, to=int(dtype))
+            else:
+                self._casts[value] = self._editor.const(array, dtype.numpy())
+        return self._casts[value]
+
+
+def _is_safe_in_fp16(node: ir.Node, own_floats: list[ir.Value], peaks: dict[str, float]) -> bool:
+    has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+    return op_of(node) not in ALWAYS_FP32 and not has_subgraph and all(_fits(value, peaks) for value in own_floats)
 
 
 def simulate_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -124,15 +149,16 @@ def _int8_layers(graph: ir.Graph) -> set[ir.Node]:
 
 def _clamp_masks(editor: Editor, from_image: set[ir.Value]) -> None:
     """A mask of -1e9 would keep the whole attention in fp32, which no fused kernel takes."""
-    for node in [node for node in editor.graph if op_of(node) == "Softmax"]:
-        add = made_by(operand(node), "Add")
-        for index, term in enumerate(operands(add) if add else ()):
-            if add and term not in from_image:
-                array = constant(term)
-                if array is None:
-                    add.replace_input_with(index, editor.op("Max", term, editor.number(MASK_FLOOR, term)))
-                else:
-                    add.replace_input_with(index, editor.const(np.maximum(array, MASK_FLOOR), array.dtype))
+    sums = [made_by(operand(node), "Add") for node in editor.graph if op_of(node) == "Softmax"]
+    for add in filter(None, sums):
+        for index, term in enumerate(operands(add)):
+            if term in from_image:
+                continue
+            array = constant(term)
+            if array is None:
+                add.replace_input_with(index, editor.op("Max", term, editor.number(MASK_FLOOR, term)))
+            else:
+                add.replace_input_with(index, editor.const(np.maximum(array, MASK_FLOOR), array.dtype))
     editor.graph.sort()
 
 
@@ -156,4 +182,4 @@ def _fits(value: ir.Value, peaks: dict[str, float]) -> bool:
         return peaks.get(value.name or "", 0) <= LIMIT
     peak = float(np.abs(array).max(initial=0))
     vanishes = 0 < peak < 1e-6  # an epsilon that FP16 would round to nothing
-    return peak <= 65504 and not vanishes
+    return peak <= LARGEST_FP16 and not vanishes
