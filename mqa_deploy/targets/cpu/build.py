@@ -71,11 +71,15 @@ def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, record: CpuRecord)
         return CpuEngine(manifest, xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
 
 
+def scheme_for_this_cpu() -> Scheme:
+    """On x86 without VNNI, products of 8-bit weights would saturate."""
+    return replace(SCHEME, weight_bits=7) if int8_saturates() else SCHEME
+
+
 def _quantise(
     graph: onnx.ModelProto, in_float: CpuEngine, calibration: Calibration, progress: Progress
 ) -> tuple[onnx.ModelProto, CpuEngine]:
-    # On x86 without VNNI, products of 8-bit weights would saturate.
-    scheme = replace(SCHEME, weight_bits=7) if int8_saturates() else SCHEME
+    scheme = scheme_for_this_cpu()
     manifest = replace(in_float.manifest, precision="int8")
     record = replace(in_float.record, weight_bits=scheme.weight_bits)
 

@@ -1,106 +1,146 @@
-"""Evening out the channels of each tensor that will be quantised, without changing the function.
+"""Cross-layer equalisation: rescaling a tensor's channels to similar ranges, which does not change the output.
 
-One scale must serve a whole tensor, so a few loud channels leave the rest a handful of levels. Each channel is
-multiplied by a gain where it is made, which backends fuse into the layer that makes it, and the convolutions that
-read it divide their weights by the same gain.
+One INT8 scale must serve a whole tensor. If one channel reaches 100 and another only 1, the second gets two or three
+of the 256 levels. So each channel is multiplied by a gain where it is made, which backends fuse into the layer that
+makes it, and the convolutions that read it divide their weights by the same gain.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from mqa_deploy.build.precision.int8.statistics import Statistics
 from mqa_deploy.build.precision.int8.structure import Partition, Site, is_plain_conv, moved_inputs
+from mqa_deploy.build.precision.int8.weights import set_weights, weights_of
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.graph_opt.nodes import VIEW_OPS, attribute, constant, op_of, operands, optional
+from mqa_deploy.graph_opt.nodes import VIEW_OPS, attribute, constant, op_of, operands
 
 # Full equalisation would move all of the imbalance into the weights; a little over half measured best.
 STRENGTH = 0.6
-QUIETEST = 1 / 100
+# A channel with less than this share of its site's range is treated as if it had this much.
+SMALLEST_RANGE = 1 / 100
+# Channels that are tied to this keep a gain of 1.
 FIXED = "fixed"
 
 
+class Channel(NamedTuple):
+    """A channel, named by where it is computed. It keeps that name through Concat, pooling and residual sums."""
+
+    made_in: ir.Value
+    number: int
+
+
+class ChannelMap:
+    """Which channels each tensor holds, and which channels must get the same gain."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self.channels: dict[ir.Value, list[Channel]] = {}
+        self.ties = Partition()
+
+    def add(self, value: ir.Value) -> list[Channel]:
+        """Adds the tensor, and those that its channels came through."""
+        if value not in self.channels:
+            self.channels[value] = self._follow_back(value)
+        return self.channels[value]
+
+    def is_origin(self, value: ir.Value) -> bool:
+        """Whether the tensor's channels are computed here, rather than passed on from another tensor."""
+        return self.channels[value][0].made_in is value
+
+    def _follow_back(self, value: ir.Value) -> list[Channel]:
+        node, shape = value.producer(), self._editor.shape(value)
+        if node and (sources := moved_inputs(self._editor, node)):
+            return [channel for source in sources for channel in self.add(source)]
+        if node and self._is_residual_sum(node, shape):
+            left, right = (self.add(term) for term in operands(node))
+            for first, second in zip(left, right, strict=True):
+                self.ties.join(first, second)
+            return left
+        return [Channel(value, number) for number in range(int(shape[1]))]  # type: ignore[arg-type]
+
+    def _is_residual_sum(self, node: ir.Node, shape: tuple[object, ...]) -> bool:
+        return op_of(node) == "Add" and all(
+            constant(term) is None and self._editor.shapes[term].shape == shape for term in operands(node)
+        )
+
+
 def equalise(editor: Editor, sites: list[Site], statistics: Statistics) -> dict[str, np.ndarray]:
-    """Rewrite the graph in place, and return each changed tensor's gains by its name."""
+    """Rewrite the graph in place, and return the gains of each tensor's channels by the tensor's name."""
+    sites = [site for site in sites if not site.is_image]
     by_name = ir.convenience.create_value_mapping(editor.graph)
-    ties = Partition()
-    channels: dict[ir.Value, list[Hashable]] = {}
+    channel_map = ChannelMap(editor)
     for site in sites:
-        for name in site.tensors if not site.is_image else ():
-            _channels_of(editor, by_name[name], channels, ties)
-    peaks: dict[Hashable, float] = defaultdict(float)
-    for value, ids in channels.items():
-        is_pinned = value.is_graph_output() or not all(_absorbs_gain(node, channels) for node in value.consumers())
-        # A gain after a transpose would be a pass over the data of its own.
-        is_pinned |= ids[0] == (value, 0) and op_of(value.producer()) in VIEW_OPS
-        for channel in ids if is_pinned else ():
-            ties.join(channel, FIXED)
-    for site in (site for site in sites if not site.is_image):
-        loudest = max(statistics.ranges[name].peak.max(initial=1e-12) for name in site.tensors)
         for name in site.tensors:
-            for channel, peak in zip(channels[by_name[name]], statistics.ranges[name].peak / loudest, strict=True):
-                peaks[ties.find(channel)] = max(peaks[ties.find(channel)], peak)
-    peaks[ties.find(FIXED)] = 1
-    gains = {
-        value: np.array([max(peaks[ties.find(channel)], QUIETEST) ** -STRENGTH for channel in ids], np.float32)
-        for value, ids in channels.items()
-    }
-    named = {value.name or "": gain for value, gain in gains.items()}
+            channel_map.add(by_name[name])
+    _fix_what_cannot_be_scaled(channel_map)
+    gains = _choose_gains(channel_map, _relative_ranges(channel_map, sites, statistics, by_name))
+    gains_by_name = {value.name or "": gain for value, gain in gains.items()}
+
     for value, gain in gains.items():
-        for conv in filter(is_plain_conv, value.consumers()):
-            weight = weights_of(conv)[0]
-            columns = np.repeat(gain.reshape(-1, weight.shape[1]), len(weight) // attribute(conv, "group", 1), axis=0)
-            set_weights(editor, conv, weight / columns[..., None, None], weights_of(conv)[1])
+        _undo_in_readers(editor, value, gain)
     for value, gain in gains.items():
-        if channels[value][0] == (value, 0) and (gain != 1).any():
+        if channel_map.is_origin(value) and (gain != 1).any():
             _amplify(editor, value, gain)
     editor.graph.sort()
-    return named
+    return gains_by_name
 
 
-def weights_of(conv: ir.Node) -> tuple[np.ndarray, np.ndarray]:
-    weight, bias = constant(conv.inputs[1]), constant(optional(conv, 2))
-    assert weight is not None
-    return weight, np.zeros(len(weight), np.float32) if bias is None else bias
+def _fix_what_cannot_be_scaled(channel_map: ChannelMap) -> None:
+    for value, channels in channel_map.channels.items():
+        is_undone = not value.is_graph_output() and all(_takes_gain(node, channel_map) for node in value.consumers())
+        # A gain after a transpose would be a pass over the data of its own.
+        is_costly = channel_map.is_origin(value) and op_of(value.producer()) in VIEW_OPS
+        if is_costly or not is_undone:
+            for channel in channels:
+                channel_map.ties.join(channel, FIXED)
 
 
-def set_weights(editor: Editor, conv: ir.Node, weight: np.ndarray, bias: np.ndarray) -> None:
-    conv.resize_inputs(3)
-    conv.replace_input_with(1, editor.const(weight, np.float32))
-    conv.replace_input_with(2, editor.const(bias, np.float32))
+def _takes_gain(reader: ir.Node, channel_map: ChannelMap) -> bool:
+    """Whether a node can undo a gain on its input, passes it on to one that can, or does not look at the numbers."""
+    output = reader.outputs[0]
+    passes_it_on = output in channel_map.channels and not channel_map.is_origin(output)
+    return is_plain_conv(reader) or passes_it_on or op_of(reader) == "Shape"
 
 
-def _channels_of(
-    editor: Editor, value: ir.Value, known: dict[ir.Value, list[Hashable]], ties: Partition
-) -> list[Hashable]:
-    """Name each channel by where it is made. Both terms of a residual sum must get the same gains."""
-    if value not in known:
-        node, shape = value.producer(), editor.shape(value)
-        if node and (sources := moved_inputs(editor, node)):
-            known[value] = [channel for source in sources for channel in _channels_of(editor, source, known, ties)]
-        elif node and op_of(node) == "Add" and all(_is_map(editor, term, shape) for term in operands(node)):
-            left, right = (_channels_of(editor, term, known, ties) for term in operands(node))
-            for first, second in zip(left, right, strict=True):
-                ties.join(first, second)
-            known[value] = left
-        else:
-            known[value] = [(value, index) for index in range(int(shape[1]))]  # type: ignore[arg-type]
-    return known[value]
+def _relative_ranges(
+    channel_map: ChannelMap, sites: list[Site], statistics: Statistics, by_name: dict[str, ir.Value]
+) -> dict[Hashable, float]:
+    """For each group of tied channels, the largest share of a site's range that one of them uses."""
+    ranges: dict[Hashable, float] = defaultdict(float)
+    for site in sites:
+        site_peak = max(statistics.ranges[name].peak.max(initial=1e-12) for name in site.tensors)
+        for name in site.tensors:
+            shares = statistics.ranges[name].peak / site_peak
+            for channel, share in zip(channel_map.channels[by_name[name]], shares, strict=True):
+                group = channel_map.ties.find(channel)
+                ranges[group] = max(ranges[group], share)
+    ranges[channel_map.ties.find(FIXED)] = 1
+    return ranges
 
 
-def _is_map(editor: Editor, value: ir.Value, shape: tuple[object, ...]) -> bool:
-    return constant(value) is None and editor.shapes[value].shape == shape
+def _choose_gains(channel_map: ChannelMap, ranges: dict[Hashable, float]) -> dict[ir.Value, np.ndarray]:
+    def gain_of(channel: Channel) -> float:
+        return max(ranges[channel_map.ties.find(channel)], SMALLEST_RANGE) ** -STRENGTH
+
+    return {
+        value: np.array([gain_of(channel) for channel in channels], np.float32)
+        for value, channels in channel_map.channels.items()
+    }
 
 
-def _absorbs_gain(node: ir.Node, channels: dict[ir.Value, list[Hashable]]) -> bool:
-    passes_it_on = (output := node.outputs[0]) in channels and channels[output][0] != (output, 0)
-    return is_plain_conv(node) or passes_it_on or op_of(node) == "Shape"
+def _undo_in_readers(editor: Editor, value: ir.Value, gain: np.ndarray) -> None:
+    for conv in filter(is_plain_conv, value.consumers()):
+        weight, bias = weights_of(conv)
+        gain_by_group = gain.reshape(-1, weight.shape[1])
+        gain_by_output = np.repeat(gain_by_group, len(weight) // attribute(conv, "group", 1), axis=0)
+        set_weights(editor, conv, weight / gain_by_output[..., None, None], bias)
 
 
 def _amplify(editor: Editor, value: ir.Value, gain: np.ndarray) -> None:
-    """The tensor keeps its name, by which the sites know it."""
     node = value.producer()
     if node and is_plain_conv(node):
         weight, bias = weights_of(node)
@@ -108,6 +148,6 @@ def _amplify(editor: Editor, value: ir.Value, gain: np.ndarray) -> None:
         return
     readers = list(value.uses())
     amplified = editor.op("Mul", value, editor.const(gain.reshape(1, -1, 1, 1)))
-    value.name, amplified.name = amplified.name, value.name
+    value.name, amplified.name = amplified.name, value.name  # the sites know the tensor by its name
     for reader, index in readers:
         reader.replace_input_with(index, amplified)

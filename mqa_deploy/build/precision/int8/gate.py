@@ -1,5 +1,6 @@
-"""Deciding, on images that calibration has not seen, whether a quantised model is still the same detector."""
+"""The gate: deciding, on images that calibration has not seen, whether a quantised model is still the same detector."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,15 +35,17 @@ class GateVerdict:
     def failures(self, max_drop: float) -> list[str]:
         """A larger `max_drop` widens the limits on drift and recall in proportion."""
         figures, slack = self.figures, max(max_drop, 1)
-        checks = {
-            f"an estimated {figures.estimated_drop:.2f} mAP is lost": figures.estimated_drop > max_drop,
-            f"scores drift by {figures.drift:.3f}": figures.drift > MAX_DRIFT * slack,
-            f"only {figures.recall:.0%} of FP32's detections are found": 1 - figures.recall > (1 - MIN_RECALL) * slack,
-        }
-        if figures.labelled_drop is not None:
-            is_real = figures.labelled_drop - 2 * figures.labelled_error > max_drop
-            checks[f"{figures.labelled_drop:.2f} mAP is lost on the labels"] = is_real
-        return [text for text, failed in checks.items() if failed] + self.symptoms
+        failures = []
+        if figures.estimated_drop > max_drop:
+            failures.append(f"an estimated {figures.estimated_drop:.2f} mAP is lost (limit: {max_drop:g})")
+        if figures.drift > MAX_DRIFT * slack:
+            failures.append(f"scores drift by {figures.drift:.3f} (limit: {MAX_DRIFT * slack:.3f})")
+        least_recall = 1 - (1 - MIN_RECALL) * slack
+        if figures.recall < least_recall:
+            failures.append(f"only {figures.recall:.0%} of FP32's detections are found (limit: {least_recall:.0%})")
+        if figures.labelled_drop is not None and figures.labelled_drop - 2 * figures.labelled_error > max_drop:
+            failures.append(f"{figures.labelled_drop:.2f} mAP is lost on the labels (limit: {max_drop:g})")
+        return failures + self.symptoms
 
 
 class TooFewObjects(DeployError):
@@ -92,17 +95,27 @@ def _draw_labels(expected: list[Detections], before_nms: list[Detections]) -> li
     the probability of its score. Its box is the mean of those that NMS merged into it, since keeping another of them
     is no mistake, and its edges are jittered as a labeller's are.
     """
-    rng, guesses = np.random.default_rng(0), []
-    for kept, every in zip(map(_pooled, expected), map(_pooled, before_nms), strict=True):
-        voters, weights = np.concatenate([kept.xyxy, every.xyxy]), np.append(kept.confidence * 1e-3, every.confidence)
-        votes = (pairwise_iou(kept.xyxy, voters) > 0.7) * weights + np.eye(len(kept), len(voters)) * 1e-9
-        guesses.append((votes @ voters / votes.sum(axis=1, keepdims=True), kept.confidence))
-    truths = []
-    for boxes, confidence in guesses * -(-DRAWN_IMAGES // len(guesses)):
-        real = boxes[rng.random(len(boxes)) < confidence]
-        spread = LABEL_JITTER * rng.lognormal(0, 1, (len(real), 1)).clip(max=6) * np.tile(real[:, 2:] - real[:, :2], 2)
-        truths.append(Truth.of(real + rng.normal(0, spread.clip(min=0)), np.zeros(len(real))))
-    return truths
+    rng = np.random.default_rng(0)
+    guesses = [_best_guess(_pooled(kept), _pooled(every)) for kept, every in zip(expected, before_nms, strict=True)]
+    rounds = math.ceil(DRAWN_IMAGES / len(guesses))
+    return [_draw_one(guess, rng) for _ in range(rounds) for guess in guesses]
+
+
+def _best_guess(kept: Detections, before_nms: Detections) -> Detections:
+    """Each kept box, replaced by the mean of the boxes that overlap it, weighted by their scores."""
+    boxes = np.concatenate([kept.xyxy, before_nms.xyxy])
+    # A kept box is among the others too. Its own small vote counts only if it is not.
+    scores = np.append(kept.confidence * 1e-3, before_nms.confidence)
+    votes = (pairwise_iou(kept.xyxy, boxes) > 0.7) * scores + np.eye(len(kept), len(boxes)) * 1e-9
+    return replace(kept, xyxy=votes @ boxes / votes.sum(axis=1, keepdims=True))
+
+
+def _draw_one(guess: Detections, rng: np.random.Generator) -> Truth:
+    real = guess.xyxy[rng.random(len(guess)) < guess.confidence]
+    sides = np.tile(real[:, 2:] - real[:, :2], 2)
+    sloppiness = rng.lognormal(0, 1, (len(real), 1)).clip(max=6)  # some boxes are labelled far worse than others
+    spread = LABEL_JITTER * sloppiness * sides
+    return Truth.of(real + rng.normal(0, spread.clip(min=0)), np.zeros(len(real)))
 
 
 def _labelled_drop(
@@ -130,5 +143,6 @@ def _likely(found: list[Detections]) -> list[Detections]:
 def _pooled(found: Detections) -> Detections:
     """All classes as one, kept apart in space. A mean over classes would be ruled by those with one or two objects."""
     kept = found.take(found.confidence > MIN_CONF)
-    xyxy = kept.xyxy + kept.class_id[:, None] * [2.0 * kept.image_size[1], 0, 2.0 * kept.image_size[1], 0]
-    return replace(kept, xyxy=xyxy, class_id=0 * kept.class_id, names=("any",))
+    gap = 2.0 * kept.image_size[1]
+    xyxy = kept.xyxy + kept.class_id[:, None] * [gap, 0, gap, 0]
+    return replace(kept, xyxy=xyxy, class_id=np.zeros_like(kept.class_id), names=("any",))

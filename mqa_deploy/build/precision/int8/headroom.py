@@ -1,7 +1,7 @@
 """Room in the calibrated ranges for objects that the calibration images do not show.
 
 The first layers respond to edges and colours, which any varied images bring out in full. Deeper channels respond to
-particular objects. One whose object never appeared looks quiet, and would be cut off when it does.
+particular objects. One whose object never appeared seems to have a small range, and would be cut off when it does.
 Headroom costs precision, so varied images get none.
 """
 

@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.build.precision.int8.equalise import equalise, set_weights, weights_of
+from mqa_deploy.build.precision.int8.equalise import equalise
 from mqa_deploy.build.precision.int8.headroom import with_headroom
 from mqa_deploy.build.precision.int8.qdq import Grid, place_pairs
 from mqa_deploy.build.precision.int8.rounding import round_weights
 from mqa_deploy.build.precision.int8.scheme import Scheme
-from mqa_deploy.build.precision.int8.statistics import gather
+from mqa_deploy.build.precision.int8.statistics import Statistics, gather
 from mqa_deploy.build.precision.int8.structure import Site, find_sites
+from mqa_deploy.build.precision.int8.weights import set_weights, weights_of
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import operand
 
@@ -31,31 +32,19 @@ class Quantiser:
         statistics = replace(statistics, ranges=with_headroom(statistics, editor.graph))
         gains = equalise(editor, self.sites, statistics)
         self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
-        self._ranges: dict[Site, tuple[float, float]] = {}
-        for site in self.sites:
-            seen = [(statistics.ranges[name], gains.get(name, 1)) for name in site.tensors]
-            low, high = (
-                min((one.low * gain).min() for one, gain in seen),
-                max((one.high * gain).max() for one, gain in seen),
-            )
-            self._ranges[site] = (0, 255) if site.is_image else (low, max(high, 1e-6))
-        self._rounded = {}
-        for node in editor.graph:
-            if moments := statistics.patches.get(node.name or ""):
-                channels = len(statistics.ranges[moments.tensor].low)
-                gain = gains.get(operand(node).name or "", np.ones(channels))
-                self._rounded[node.name] = round_weights(*weights_of(node), moments, gain, scheme.largest_weight)
+        self._ranges = {site: _range_of(site, statistics, gains) for site in self.sites}
+        self._rounded = _round_all_weights(editor.graph, statistics, gains, scheme.largest_weight)
         self.float_model = ir.to_proto(editor.finish())
         """The input's function, with equalised channels."""
 
     def quantise(self, sites: list[Site]) -> onnx.ModelProto:
         """Q/DQ pairs on the given sites' tensors, and INT8 weights for their convolutions. Biases stay in float."""
         editor = Editor(ir.from_proto(self.float_model))
-        convs = {name: self._grid(site).shift for site in sites for name in site.convs}
+        input_shifts = {name: self._grid(site).shift for site in sites for name in site.convs}
         for node in list(editor.graph):
-            if node.name in convs:
+            if node.name in input_shifts:
                 weight, bias = self._rounded[node.name]
-                set_weights(editor, node, weight, bias + convs[node.name] * weight.sum(axis=(1, 2, 3)))
+                set_weights(editor, node, weight, bias + input_shifts[node.name] * weight.sum(axis=(1, 2, 3)))
                 node.replace_input_with(1, _as_int8(editor, weight, self._scheme.largest_weight))
         for site in sites:
             place_pairs(editor, site, self._grid(site), self._scheme.carries_integers)
@@ -75,17 +64,46 @@ class Quantiser:
         return ir.to_proto(editor.model)
 
     def _grid(self, site: Site) -> Grid:
-        """Activations are almost all positive, so a signed grid would waste half its levels. Where no reader pads
-        the tensor, it is centred first."""
         low, high = self._ranges[site]
-        if not self._scheme.signed_activations:
-            low = min(low, 0)
-            scale = np.array((high - low) / 255, np.float32)
-            return Grid(scale, np.array(round(-low / float(scale)), np.uint8))
-        shift = 0.0 if site.is_zero_padded else (low + high) / 2
-        scale = np.array(max(shift - low, high - shift) / 127, np.float32)
-        # A whole number of steps, so that 0, where most activations lie, stays on the grid.
-        return Grid(scale, np.array(0, np.int8), round(shift / float(scale)) * float(scale))
+        if self._scheme.signed_activations:
+            return _signed_grid(low, high, may_centre=not site.is_zero_padded)
+        return _unsigned_grid(low, high)
+
+
+def _range_of(site: Site, statistics: Statistics, gains: dict[str, np.ndarray]) -> tuple[float, float]:
+    """The lowest and highest value of the site's tensors, once they are equalised."""
+    if site.is_image:
+        return 0, 255
+    low = min((statistics.ranges[name].low * gains.get(name, 1)).min() for name in site.tensors)
+    high = max((statistics.ranges[name].high * gains.get(name, 1)).max() for name in site.tensors)
+    return low, max(high, 1e-6)
+
+
+def _round_all_weights(
+    graph: ir.Graph, statistics: Statistics, gains: dict[str, np.ndarray], largest: int
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each convolution's weight and bias, by its name."""
+    rounded = {}
+    for node in graph:
+        if node.name and (moments := statistics.patches.get(node.name)):
+            channels = len(statistics.ranges[moments.tensor].low)
+            gain = gains.get(operand(node).name or "", np.ones(channels))
+            rounded[node.name] = round_weights(*weights_of(node), moments, gain, largest)
+    return rounded
+
+
+def _unsigned_grid(low: float, high: float) -> Grid:
+    low = min(low, 0)
+    scale = np.array((high - low) / 255, np.float32)
+    return Grid(scale, np.array(round(-low / float(scale)), np.uint8))
+
+
+def _signed_grid(low: float, high: float, may_centre: bool) -> Grid:
+    """Activations are almost all positive, so unless they are centred first, half of the levels go unused."""
+    centre = (low + high) / 2 if may_centre else 0.0
+    scale = np.array(max(centre - low, high - centre) / 127, np.float32)
+    # A whole number of steps, so that 0, where most activations lie, stays on the grid.
+    return Grid(scale, np.array(0, np.int8), round(centre / float(scale)) * float(scale))
 
 
 def _as_int8(editor: Editor, weight: np.ndarray, largest: int) -> ir.Value:

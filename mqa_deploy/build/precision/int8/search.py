@@ -22,7 +22,7 @@ from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.build_record import HELD_OUT, Int8Record
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import INPUT, Manifest
+from mqa_deploy.core.manifest import INPUT, Canvas, Manifest
 from mqa_deploy.core.progress import Progress
 from mqa_deploy.datasets import Dataset, readable_part
 from mqa_deploy.runtime import Detector
@@ -80,7 +80,8 @@ def quantise_with_gate(
     with tempfile.TemporaryDirectory() as folder:
         progress("Running FP32 on the images to judge by")
         gates = _open_gates(model, held_out, _other_images(calibration, held_out, manifest, Path(folder)))
-        quantiser, sensitivity = _calibrate(model, manifest, to_calibrate_on, scheme, progress)
+        quantiser = calibrate(model, manifest, to_calibrate_on, scheme, progress)
+        sensitivity = rank_sites(quantiser, model, manifest, to_calibrate_on, progress)
         failures = ["too few of its layers can be quantised"]
         for sites in _choices_of_sites(sensitivity):
             share = sum(site.share for site in sites)
@@ -151,30 +152,50 @@ def _open_gates(model: onnx.ModelProto, held_out: Dataset, others: dict[str, Dat
     return gates
 
 
-def _calibrate(
-    model: onnx.ModelProto, manifest: Manifest, dataset: Dataset, scheme: Scheme, progress: Progress
-) -> tuple[Quantiser, dict[Site, float]]:
-    """On the given images, on collages of them and on generated ones. Returns each site's sensitivity too."""
-    size = plan_letterbox((9, 16), manifest).canvas
+def calibrate(
+    model: onnx.ModelProto, manifest: Manifest, images: Dataset, scheme: Scheme, progress: Progress
+) -> Quantiser:
+    """On the given images, on collages of them and on generated ones."""
+    shape = manifest.input_shape(_made_up_canvas(manifest))
+    generated = (probe_images(shape, seed) for seed in range(GENERATED_IMAGES))
+    made_up = chain(_collages(images, manifest), generated)
+    return Quantiser(
+        model,
+        scheme,
+        _announced(_inputs(images, manifest), "image", len(images.images), progress),
+        _announced(made_up, "made-up image", COLLAGES + GENERATED_IMAGES, progress),
+    )
 
-    def given() -> Iterator[np.ndarray]:
-        return (letterboxed(dataset.read(path, manifest.channels), manifest) for path in dataset.images)
 
-    def collages() -> Iterator[np.ndarray]:
-        rng = np.random.default_rng(0)
-        return (collage(dataset, size, manifest.channels, rng)[None] for _ in range(COLLAGES))
-
-    def announced(images: Iterator[np.ndarray], kind: str, count: int) -> Iterator[np.ndarray]:
-        for number, image in enumerate(images, 1):
-            progress(f"Calibrating on {kind} {number} of {count}")
-            yield image
-
-    generated = (probe_images(manifest.input_shape(size), seed) for seed in range(GENERATED_IMAGES))
-    made_up = announced(chain(collages(), generated), "made-up image", COLLAGES + GENERATED_IMAGES)
-    quantiser = Quantiser(model, scheme, announced(given(), "image", len(dataset.images)), made_up)
-    candidates = [*islice(given(), 3 * SENSITIVITY_IMAGES), *islice(collages(), SENSITIVITY_IMAGES)]
+def rank_sites(
+    quantiser: Quantiser, model: onnx.ModelProto, manifest: Manifest, images: Dataset, progress: Progress
+) -> dict[Site, float]:
+    """How much rounding each site disturbs the detections."""
     task = task_of(manifest)
-    return quantiser, measure_sensitivity(quantiser, task, _busiest(model, task.score_output, candidates), progress)
+    candidates = [
+        *islice(_inputs(images, manifest), 3 * SENSITIVITY_IMAGES),
+        *islice(_collages(images, manifest), SENSITIVITY_IMAGES),
+    ]
+    return measure_sensitivity(quantiser, task, _busiest(model, task.score_output, candidates), progress)
+
+
+def _inputs(images: Dataset, manifest: Manifest) -> Iterator[np.ndarray]:
+    return (letterboxed(images.read(path, manifest.channels), manifest) for path in images.images)
+
+
+def _collages(images: Dataset, manifest: Manifest) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return (collage(images, _made_up_canvas(manifest), manifest.channels, rng)[None] for _ in range(COLLAGES))
+
+
+def _made_up_canvas(manifest: Manifest) -> Canvas:
+    return plan_letterbox((9, 16), manifest).canvas
+
+
+def _announced(inputs: Iterator[np.ndarray], kind: str, count: int, progress: Progress) -> Iterator[np.ndarray]:
+    for number, one in enumerate(inputs, 1):
+        progress(f"Calibrating on {kind} {number} of {count}")
+        yield one
 
 
 def _busiest(model: onnx.ModelProto, score_output: str, images: list[np.ndarray]) -> list[np.ndarray]:

@@ -19,6 +19,7 @@ class Site:
 
     tensors: tuple[str, ...]
     movers: tuple[str, ...]
+    """The nodes of that kind among its tensors."""
     convs: tuple[str, ...]
     share: float
     """Of all the convolutions' arithmetic."""
@@ -58,17 +59,14 @@ def moved_inputs(editor: Editor, node: ir.Node, padding: bool = True) -> list[ir
         return []
     if op == "Concat" and attribute(node, "axis") % 4 == 1:
         return operands(node) if all(constant(value) is None for value in operands(node)) else []
-    keeps_numbers = (
-        op == "MaxPool"
-        or (op == "Resize" and attribute(node, "mode", "nearest") == "nearest")
-        or (
-            op == "Pad"
-            and padding
-            and attribute(node, "mode", "constant") == "constant"
-            and call.numbers(2, [0]) == [0]
-        )
-    )
-    return [operand(node)] if keeps_numbers and call.shape()[:2] == shape[:2] else []
+    if op not in ("MaxPool", "Pad", "Resize"):
+        return []
+    keeps_channels = call.shape()[:2] == shape[:2]
+    if op == "Pad":
+        pads_with_zero = attribute(node, "mode", "constant") == "constant" and call.numbers(2, [0]) == [0]
+        return [operand(node)] if padding and pads_with_zero and keeps_channels else []
+    picks_numbers = op == "MaxPool" or attribute(node, "mode", "nearest") == "nearest"
+    return [operand(node)] if picks_numbers and keeps_channels else []
 
 
 def conv_shares(editor: Editor) -> dict[str, float]:
@@ -102,13 +100,15 @@ def find_sites(editor: Editor, grouped_convs: bool = True) -> list[Site]:
                 movers=tuple(node.name or "" for node in inside),
                 convs=tuple(node.name or "" for node in readers),
                 share=sum(shares[node.name or ""] for node in readers),
-                is_zero_padded=any(
-                    any(attribute(node, "pads", ())) or "SAME" in attribute(node, "auto_pad", "") for node in readers
-                ),
+                is_zero_padded=any(map(_pads_its_input, readers)),
                 is_image=all(_holds_pixels(value) for value in values),
             )
         )
     return sites
+
+
+def _pads_its_input(conv: ir.Node) -> bool:
+    return any(attribute(conv, "pads", ())) or "SAME" in attribute(conv, "auto_pad", "")
 
 
 def _holds_pixels(value: ir.Value) -> bool:
