@@ -5,8 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Canvas
 from mqa_deploy.runtime.backends import Backend, DeviceOptions, open_backend
-from mqa_deploy.runtime.batching import Batch, batches
+from mqa_deploy.runtime.batching import SHORT_LIST, Batch, batches, schedule
 from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.forks import DetectorClosed, between_forks, check_gpu_is_ours, gpu_is_inherited, note_gpu_owner
 from mqa_deploy.runtime.letterbox import Letterbox, plan_letterbox
@@ -27,11 +26,15 @@ from mqa_deploy.runtime.overlap import overlapped
 from mqa_deploy.runtime.tasks import task_of
 from mqa_deploy.runtime.tasks.selection import Selection, class_ids, select
 
-# Below this many images, compiling for throughput costs more than it saves.
-SHORT_LIST = 8
-
 Outcome = Detections | DeployError
+"""An image's result, or what is wrong with the image."""
 Outcomes = Generator[Outcome, None, None]
+
+
+class _StreamOptions(NamedTuple):
+    rules: Selection
+    rgb: bool
+    keep_images: bool
 
 
 class Detector:
@@ -66,8 +69,11 @@ class Detector:
         self._backend: Backend | None = backend
         if backend.gpu is not None:
             note_gpu_owner(backend)
-        self.manifest, self.names, self.description = backend.manifest, backend.manifest.names, backend.description
-        self._rgb, self._bits, self._canvas = rgb, bits, canvas and (canvas[0], canvas[1])
+        self.manifest = backend.manifest
+        self.names = backend.manifest.names
+        self.description = backend.description
+        self._rgb, self._bits = rgb, bits
+        self._canvas = (canvas[0], canvas[1]) if canvas else None
         try:
             self.task = task_of(self.manifest)
             self._rules = self._rules_with({"classes": classes})
@@ -92,11 +98,12 @@ class Detector:
     def __call__(self, image: Any, **options: Any) -> Detections: ...
     def __call__(self, image: Any, **options: Any) -> Detections | list[Detections]:
         """One image gives Detections. A list, a folder or a glob gives a list of them."""
-        if isinstance(image, list | tuple) or (isinstance(image, str | os.PathLike) and names_many(image)):
+        is_folder_or_glob = isinstance(image, str | os.PathLike) and names_many(image)
+        if is_folder_or_glob or isinstance(image, list | tuple):
             return list(self.stream(image, **options))
         rules = self._rules_with(options)
-        (found,) = self._detect([self._load(self._accept(image, self._rgb), self._rgb)], [path_of(image)], rules)
-        return found
+        loaded = self._load(self._accept(image, self._rgb), self._rgb)
+        return self._detect([loaded], [path_of(image)], rules)[0]
 
     def stream(
         self,
@@ -113,9 +120,12 @@ class Detector:
         `on_error` is given: then it gets the error and the image is passed over.
         """
         rules = self._rules_with(options)
-        outcomes = self._outcomes(_open_source(frames), rules, keep_images, self._rgb)
+        source = _open_source(frames)
+        is_decoded_here = isinstance(source, VideoFile | LiveSource)  # these always give BGR
+        stream_options = _StreamOptions(rules, self._rgb and not is_decoded_here, keep_images)
+        outcomes = self._outcomes(source, stream_options)
         if isinstance(frames, str | os.PathLike):
-            outcomes = self._with_every_page(outcomes, rules, keep_images)
+            outcomes = self._with_every_page(outcomes, stream_options)
         with closing(outcomes):  # its threads stop now, even if the caller holds on to an error's traceback
             for outcome in outcomes:
                 if isinstance(outcome, Detections):
@@ -144,44 +154,31 @@ class Detector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _outcomes(self, source: Iterable[Any], rules: Selection, keep_images: bool, rgb: bool) -> Outcomes:
-        """For each image in order, its result or what is wrong with it."""
-        backend = self.backend
-        is_list, is_live = isinstance(source, list | tuple), isinstance(source, LiveSource)
-        is_decoded_here = isinstance(source, VideoFile | LiveSource)  # these give a new BGR array for each frame
-        rgb = rgb and not is_decoded_here
-        # Reading ahead of a live source would only make its frames older.
-        in_turn = is_live or (isinstance(source, list | tuple) and len(source) < SHORT_LIST)
-        images: Iterable[Any] = (_or_error(self._accept, image, rgb) for image in source)
-        is_callers = not (is_list or is_decoded_here)  # such a source may refill one buffer, or block
-        # GPU frames must be accepted on the caller's thread, whose current CUDA stream is the one that writes them.
-        if is_list:
-            images = list(images)
-        elif is_callers and backend.takes_gpu_frames:
-            first = list(islice(images, 1))
-            in_turn, images = any(isinstance(one, DeviceFrame) for one in first), chain(first, images)
-        work = batches(images, 1 if is_live else backend.best_batch, is_callers, keep_images)
-        job = partial(self._run_batch, rules=rules, rgb=rgb, keep_images=keep_images, side_by_side=not in_turn)
-        if in_turn:
+    def _outcomes(self, source: Iterable[Any], options: _StreamOptions) -> Outcomes:
+        """One for each image, in order."""
+        plan = schedule(source, lambda image: _or_error(self._accept, image, options.rgb), self.backend)
+        work = batches(plan.images, plan.batch_size, plan.is_callers, options.keep_images)
+        job = partial(self._run_batch, options=options, side_by_side=not plan.in_turn)
+        if plan.in_turn:
             results = (job(batch, lambda: None) for batch in work)
         else:
-            results = overlapped(job, work, backend.workers + 1, may_block=is_callers)
+            results = overlapped(job, work, self.backend.workers + 1, may_block=plan.is_callers)
         with closing(results):
             for outcomes in results:
                 yield from outcomes
 
-    def _with_every_page(self, outcomes: Outcomes, rules: Selection, keep_images: bool) -> Outcomes:
+    def _with_every_page(self, outcomes: Outcomes, options: _StreamOptions) -> Outcomes:
         """Files of several pages are found as they are decoded, so that ordinary files are opened only once."""
         with closing(outcomes):
             for outcome in outcomes:
                 if isinstance(outcome, SeveralPages) and outcome.path:
-                    yield from self._page_outcomes(outcome.path, rules, keep_images)
+                    yield from self._page_outcomes(outcome.path, options)
                 else:
                     yield outcome
 
-    def _page_outcomes(self, path: str, rules: Selection, keep_images: bool) -> Outcomes:
+    def _page_outcomes(self, path: str, options: _StreamOptions) -> Outcomes:
         pages = pages_or_errors(path, self.manifest.channels, self._bits)
-        with closing(self._outcomes(pages, rules, keep_images, rgb=False)) as outcomes:
+        with closing(self._outcomes(pages, options._replace(rgb=False))) as outcomes:
             for page, outcome in enumerate(outcomes):
                 yield replace(outcome, path=path, page=page) if isinstance(outcome, Detections) else outcome
 
@@ -195,23 +192,18 @@ class Detector:
         return load_image(image, self.manifest.channels, rgb, self._bits)
 
     def _run_batch(
-        self,
-        batch: Batch,
-        release: Callable[[], None],
-        rules: Selection,
-        rgb: bool,
-        keep_images: bool,
-        side_by_side: bool,
+        self, batch: Batch, release: Callable[[], None], options: _StreamOptions, side_by_side: bool
     ) -> list[Outcome]:
         """`release` lets the source move on to its next frame."""
         if not batch.is_borrowed:
             release()
-        outcomes = [_or_error(self._load, given, rgb) for given in batch.images]
+        outcomes = [_or_error(self._load, given, options.rgb) for given in batch.images]
         readable = [index for index, image in enumerate(outcomes) if not isinstance(image, DeployError)]
-        images, paths = [outcomes[i] for i in readable], [path_of(batch.images[i]) for i in readable]
-        results = self._detect(images, paths, rules, side_by_side, on_loaded=release)
+        images = [outcomes[index] for index in readable]
+        paths = [path_of(batch.images[index]) for index in readable]
+        results = self._detect(images, paths, options.rules, side_by_side, on_loaded=release)
         for index, image, found in zip(readable, images, results, strict=True):
-            if keep_images:
+            if options.keep_images:
                 found = replace(found, image=image.original if isinstance(image, DeviceFrame) else image)
             outcomes[index] = found
         return outcomes

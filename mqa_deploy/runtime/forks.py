@@ -23,7 +23,7 @@ class DetectorClosed(DeployError):
         super().__init__(message)
 
 
-class _Gate:
+class _ForkLock:
     """Lets any number of threads work, or one thread fork."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class _Gate:
         self._changed.release()
 
 
-_gate = _Gate()
+_fork_lock = _ForkLock()
 _thread_owners: "WeakSet[Reopened]" = WeakSet()
 _last_steps: set[Callable[[], None]] = set()
 _gpu_owners: WeakSet[object] = WeakSet()
@@ -71,11 +71,11 @@ _gpu_process: int | None = None
 @contextmanager
 def between_forks() -> Iterator[None]:
     """No other thread forks while the block runs. Blocks may nest, and must not wait for the caller's code."""
-    _gate.enter()
+    _fork_lock.enter()
     try:
         yield
     finally:
-        _gate.leave()
+        _fork_lock.leave()
 
 
 class Reopened(Generic[T]):
@@ -131,7 +131,7 @@ def check_gpu_is_ours() -> None:
 
 
 def _before_fork() -> None:
-    _gate.shut()
+    _fork_lock.shut()
     for owner in list(_thread_owners):
         owner.free()
     while _last_steps:
@@ -139,11 +139,11 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    _gate.reset()
+    _fork_lock.reset()
     for owner in _gpu_owners:
         # Freeing it would call CUDA, even at exit. One reference that is never given up prevents that.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_gate.reopen, after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_fork_lock.reopen, after_in_child=_in_child)

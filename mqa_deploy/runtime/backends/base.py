@@ -1,12 +1,11 @@
 """What a backend provides. It moves named tensors, and leaves their meaning to the model's task."""
 
-import threading
+import re
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +19,6 @@ from mqa_deploy.runtime.tasks.anchors import anchor_grid, rows_above
 from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.runtime.tasks.selection import Candidates
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class DeviceOptions:
@@ -31,15 +28,17 @@ class DeviceOptions:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        kind, _, index = (self.device or "cpu").partition(":") if isinstance(self.device, str | None) else ("", "", "")
-        if kind not in ("cpu", "cuda") or (index and (kind == "cpu" or not index.isdecimal())):
+        if self.device and not (isinstance(self.device, str) and re.fullmatch(r"cpu|cuda(:\d+)?", self.device)):
             raise DeployError(f"Got device={self.device!r}; expected 'cpu', 'cuda' or 'cuda:N'.")
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise DeployError(f"Got threads={self.threads!r}; expected 1 or more.")
 
     @property
     def gpu(self) -> int | None:
-        return int(self.device.partition(":")[2] or 0) if self.device and self.device != "cpu" else None
+        """The index of the GPU that was asked for, if any."""
+        if not self.device or self.device == "cpu":
+            return None
+        return int(self.device.partition(":")[2] or 0)
 
     @property
     def cores(self) -> int:
@@ -117,7 +116,7 @@ class Backend(ABC):
 
     def layer_times(self, images: np.ndarray, runs: int) -> list[LayerTime]:
         """Each layer's mean time on a letterboxed batch, as the library itself measures it."""
-        raise DeployError(f"{self.description} gives no times for its layers. ShapeProfile an .onnx or an engine.")
+        raise DeployError(f"{self.description} gives no times for its layers. Profile an .onnx or an engine.")
 
     def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """The tensors between layers, in order, under their names in the ONNX."""
@@ -129,52 +128,3 @@ class Backend(ABC):
         with self.runner(len(images), images.shape[1:3]) as runner:
             runner.images[:] = images
             return {name: output.copy() for name, output in runner.infer().items()}
-
-
-class Pool(Generic[T]):
-    """Up to `size` things, made on demand and lent to one thread at a time."""
-
-    def __init__(self, make: Callable[..., T], size: int) -> None:
-        self._make, self._size = make, size
-        self._idle: list[T] = []
-        self._slots = threading.Semaphore(size)
-
-    @contextmanager
-    def borrow(self, *arguments: Any) -> Iterator[T]:
-        """`arguments` are for `make`, if a new one is needed."""
-        with self._slots:
-            try:
-                item = self._idle.pop()
-            except IndexError:
-                item = self._make(*arguments)
-            try:
-                yield item
-            finally:
-                self._idle.append(item)
-
-    def drain(self) -> list[T]:
-        """Wait for everything on loan, and hand it all over."""
-        for _ in range(self._size):
-            self._slots.acquire()
-        items, self._idle = self._idle, []
-        self._slots.release(self._size)
-        return items
-
-
-class RecentCache(Generic[T]):
-    """Keeps the most recently used values. Each is made once, and making one holds up no other key."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, tuple[threading.Lock, list[T]]] = OrderedDict()
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:
-            making, slot = self._entries[key] = self._entries.pop(key, (threading.Lock(), []))
-            if len(self._entries) > self._size:
-                self._entries.popitem(last=False)
-        with making:
-            if not slot:
-                slot.append(make())
-            return slot[0]

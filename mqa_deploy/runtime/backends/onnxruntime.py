@@ -21,7 +21,8 @@ from mqa_deploy.core.extras import install_command, require
 from mqa_deploy.core.manifest import INPUT, Canvas, Manifest
 from mqa_deploy.core.manifest_json import METADATA_KEY, manifest_from_json
 from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
-from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Pool, RecentCache, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Runner
+from mqa_deploy.runtime.backends.pools import Pool, RecentCache
 from mqa_deploy.runtime.forks import Reopened, between_forks
 from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.runtime.tasks.selection import Candidates

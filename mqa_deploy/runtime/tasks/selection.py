@@ -77,6 +77,7 @@ def class_ids(names: Sequence[str], wanted: int | str) -> list[int]:
 
 def select(candidates: Candidates, head: Head, rules: Selection) -> Kept:
     xyxy, scores = candidates.xyxy, candidates.scores
+    # Whether an anchor can count for each of its classes, or only for its best one.
     every_class = rules.multi_label if head == "nms" else not rules.agnostic
     if every_class:
         rows, class_id = np.nonzero(scores > rules.conf)
@@ -104,7 +105,7 @@ def _suppress(xyxy: np.ndarray, class_id: np.ndarray, rules: Selection) -> np.nd
     flat = (boxes[:, 2:] <= 0).any(axis=1)
     boxes[flat] = 1
     group = np.where(flat, -1 - np.arange(len(boxes)), 0 if rules.agnostic else class_id)
-    boxes[:, 0] += group * 1e6
+    boxes[:, 0] += group * 1e6  # groups lie far apart, so that one NMS serves them all
     # A box's fate depends only on better ones, so a crowded scene can stop at a prefix.
     count = 4 * rules.max_det
     while True:

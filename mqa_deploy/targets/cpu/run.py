@@ -16,7 +16,8 @@ from mqa_deploy.core.extras import require
 from mqa_deploy.core.files import sha256
 from mqa_deploy.core.manifest import Canvas, Manifest
 from mqa_deploy.runtime.backends import disk_cache
-from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Pool, RecentCache, Runner
+from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, LayerTime, Runner
+from mqa_deploy.runtime.backends.pools import Pool, RecentCache
 from mqa_deploy.runtime.forks import Reopened, before_next_fork, between_forks
 from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.targets.cpu.engine_file import CpuEngine
@@ -52,10 +53,11 @@ def has_bf16(core: Any) -> bool:
 @cache
 def int8_saturates() -> bool:
     """Whether this CPU's 8-bit products clip at 16 bits, as on x86 without VNNI. Found by trying one."""
-    ops, shape, levels = ov.opset13, [1, 64, 4, 4], [np.float32(limit) for limit in (0, 255, -127, 127)]
+    ops, shape = ov.opset13, [1, 64, 4, 4]
+    unsigned, signed = np.array([0, 255], np.float32), np.array([-127, 127], np.float32)
     pixels = ops.parameter(shape, np.float32)
-    inputs = ops.fake_quantize(pixels, *levels[:2] * 2, 256)
-    weights = ops.fake_quantize(ops.constant(np.full((16, 64, 1, 1), 127, np.float32)), *levels[2:] * 2, 255)
+    inputs = ops.fake_quantize(pixels, *unsigned, *unsigned, 256)
+    weights = ops.fake_quantize(ops.constant(np.full((16, 64, 1, 1), 127, np.float32)), *signed, *signed, 255)
     model = ov.Model(ops.convolution(inputs, weights, [1, 1], [0, 0], [0, 0], [1, 1]), [pixels])
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
     result = open_core().compile_model(model, "CPU", settings)(np.full(shape, 255, np.float32))
@@ -142,16 +144,8 @@ class OpenVinoBackend(Backend):
         request = compiled.create_infer_request()
         for _ in range(runs):
             request.infer(images)
-        layers = (layer.get_rt_info() for layer in compiled.get_runtime_model().get_ordered_ops())
-        fields = [
-            [str(info[key].value) for key in ("originalLayersNames", "layerType", "runtimePrecision", "execTimeMcs")]
-            for info in layers
-        ]
-        return [
-            LayerTime(next((n for n in names.split(",") if "/" in n), kind), f"{kind} {dtype}", int(micros) / 1000)
-            for names, kind, dtype, micros in fields
-            if micros.isdecimal()
-        ]
+        times = (_layer_time(layer.get_rt_info()) for layer in compiled.get_runtime_model().get_ordered_ops())
+        return [time for time in times if time]
 
     def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
         model = self._read(images.shape)
@@ -188,6 +182,16 @@ class OpenVinoBackend(Backend):
         if self._cache_on_disk:
             disk_cache.store(key, compiled.export_model().getvalue())
         return compiled
+
+
+def _layer_time(facts: Any) -> LayerTime | None:
+    """None for a layer that did not run."""
+    keys = ("originalLayersNames", "layerType", "runtimePrecision", "execTimeMcs")
+    fused_names, kind, dtype, microseconds = (str(facts[key].value) for key in keys)
+    if not microseconds.isdecimal():
+        return None
+    name_in_the_onnx = next((name for name in fused_names.split(",") if "/" in name), kind)
+    return LayerTime(name_in_the_onnx, f"{kind} {dtype}", int(microseconds) / 1000)
 
 
 def open_backend(path: Path, device_options: DeviceOptions) -> Backend:

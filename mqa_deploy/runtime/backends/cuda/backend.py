@@ -10,12 +10,13 @@ import numpy as np
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Canvas, Manifest
-from mqa_deploy.runtime.backends.base import Backend, LayerTime, Pool, Runner
+from mqa_deploy.runtime.backends.base import Backend, LayerTime, Runner
 from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream, no_other_capture
 from mqa_deploy.runtime.backends.cuda.fast_runner import FastRunner
 from mqa_deploy.runtime.backends.cuda.frames import device_frame
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
+from mqa_deploy.runtime.backends.pools import Pool
 from mqa_deploy.runtime.media.images import DeviceFrame
 
 

@@ -6,9 +6,9 @@ from ctypes import c_int, c_longlong, c_void_p
 import numpy as np
 
 from mqa_deploy.core.manifest import Canvas
-from mqa_deploy.runtime.backends.base import RecentCache
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, InputMemory, PinnedMemory, Stream
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
+from mqa_deploy.runtime.backends.pools import RecentCache
 from mqa_deploy.runtime.letterbox import PADDING, Letterbox, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
 
