@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mqa_deploy import DeployError, Detector
+from mqa_deploy.build import build_engine
 from mqa_deploy.core.errors import DeviceError
 from mqa_deploy.core.targets import sidecar_of
 from mqa_deploy.demo import ONNX
@@ -27,11 +28,13 @@ from mqa_deploy.runtime.backends.cuda import frames, kernels, letterbox
 from mqa_deploy.runtime.backends.cuda.backend import FastPathOff
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
 from mqa_deploy.runtime.letterbox import plan_letterbox
+from mqa_deploy.runtime.tasks import TASKS
 from mqa_deploy.targets.tensorrt.engine_file import TensorRTEngine
 from mqa_deploy.targets.tensorrt.run import open_tensorrt
 from tests.support.compare import assert_identical
 from tests.support.gpu.driver import Refused, Status
 from tests.support.gpu.tensorrt_runtime import recall, remember
+from tests.support.toy_task import WidthTask, add_widths, assert_widths_follow_their_boxes
 
 SIZES = [(360, 640), (360, 640), (360, 640), (400, 300), (200, 200), (360, 640), (400, 300)]
 SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size in enumerate(SIZES)]
@@ -99,6 +102,15 @@ def test_both_paths_give_the_onnx_answer_as_shapes_change(gpu, engine, expected,
         assert (gpu.graph_launches - launches, gpu.downloaded == 0) == ((1, True) if fast else (0, False))
         for found, wanted in zip(detect(SCENES), expected, strict=True):
             np.testing.assert_allclose(found.xyxy, wanted.xyxy, atol=1e-3)
+
+
+def test_a_tasks_own_output_follows_its_boxes_on_both_paths(plug_in, onnx_file, tmp_path, monkeypatch):
+    plug_in()
+    monkeypatch.setitem(TASKS, "width", WidthTask())
+    engine = build_engine(add_widths(onnx_file, tmp_path / "width.onnx")).path
+    for fast in (False, True):
+        with open_detector(engine, fast) as detect:
+            assert_widths_follow_their_boxes(detect(draw_scene(np.random.default_rng(3), 256, 256).image, conf=0.5))
 
 
 def test_a_fast_path_that_answers_differently_is_switched_off(plug_in, engine, expected):

@@ -13,7 +13,7 @@ import numpy as np
 from .bindings import Checked
 from .driver import Refused
 
-INPUT, OUTPUTS, WORKING_MEMORY = "images", ("boxes", "logits"), 4096
+INPUT, WORKING_MEMORY = "images", 4096
 
 
 class Blueprint(NamedTuple):
@@ -76,7 +76,8 @@ class ICudaEngine(Checked):
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         self._session, self._profiles_in_use = onnxruntime.InferenceSession(blueprint.graph, options), []
-        vars(self).update(device_memory_size_v2=WORKING_MEMORY, num_io_tensors=3)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        vars(self).update(device_memory_size_v2=WORKING_MEMORY, num_io_tensors=1 + len(self._outputs))
 
     def __del__(self):
         if self._driver.context_users < 1:
@@ -101,7 +102,7 @@ class ICudaEngine(Checked):
         return WORKING_MEMORY
 
     def get_tensor_name(self, index):
-        return (INPUT, *OUTPUTS)[index]
+        return (INPUT, *self._outputs)[index]
 
     def get_tensor_mode(self, name):
         return self._trt.TensorIOMode.INPUT if name == INPUT else self._trt.TensorIOMode.OUTPUT
@@ -183,7 +184,7 @@ class IExecutionContext(Checked):
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
-        return name in (INPUT, *OUTPUTS)
+        return name in (INPUT, *self._engine._outputs)
 
     def get_tensor_address(self, name):
         return self._addresses.get(name, 0)
@@ -238,7 +239,7 @@ class IExecutionContext(Checked):
         if shape != self._shape:
             self._driver.broken_rules.append("a graph was replayed after its context's shape had changed")
         images = self._driver.view(addresses[INPUT], shape, np.uint8)
-        for name, output in zip(OUTPUTS, self._engine._session.run(OUTPUTS, {INPUT: images}), strict=True):
+        for name, output in zip(self._engine._outputs, self._engine._session.run(None, {INPUT: images}), strict=True):
             if allocator := self._allocators.get(name):
                 addresses[name] = allocator.reallocate_output(name, 0, output.nbytes, 256)
                 allocator.notify_shape(name, output.shape)
