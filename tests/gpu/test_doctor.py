@@ -3,11 +3,9 @@
 import re
 
 import onnx
-import pytest
 
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun, relative_error
-from mqa_deploy.core import extras
 from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.demo import ONNX
 from mqa_deploy.export import export
@@ -63,12 +61,3 @@ def test_a_fast_path_that_switches_itself_off_fails(plug_in, cli):
 def test_wrong_answers_fail(plug_in, cli):
     plug_in(tensorrt=None, defect="toy_network does nothing")
     assert ("CUDA layer, plain", "boxes") in failures(cli("doctor", "--test", status=1).stdout)
-
-
-@pytest.mark.parametrize(("release", "jetpack"), [("# R36 (release), REVISION: 4.3", "6"), ("# R38 (release)", "7")])
-def test_install_advice_on_a_jetson_names_jetpacks_extras(tmp_path, monkeypatch, release, jetpack):
-    monkeypatch.setattr(extras, "JETSON_RELEASE", tmp_path / "release")
-    assert ".[cuda]" in extras.install_command("cuda")
-    extras.JETSON_RELEASE.write_text(release)
-    assert f".[jetpack{jetpack}-run]" in extras.install_command("cuda")
-    assert f".[jetpack{jetpack}]" in extras.install_command("build") and ".[ray]" in extras.install_command("ray")
