@@ -4,7 +4,7 @@ DATA ?= ../shared
 # NVIDIA publishes the bindings that the GPU tests use for x86 Linux.
 NVIDIA_BINDINGS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),.venv/nvidia-bindings)
 
-.PHONY: setup demo test lint test-gpu bench
+.PHONY: setup demo test test-slow lint test-gpu bench
 
 setup: .venv/installed
 
@@ -22,7 +22,10 @@ demo: setup
 	touch $@
 
 test: setup $(NVIDIA_BINDINGS)
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest -m "not slow" $(TESTS)
+
+test-slow: setup $(NVIDIA_BINDINGS)
+	$(BIN)/python -m pytest -m slow $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
