@@ -33,7 +33,6 @@ FOLDER = WORK / "int8-parts"
 
 def parts_switched_off() -> dict[str, AbstractContextManager[Any]]:
     return {
-        "Without collages and generated images": patch.multiple(search, COLLAGES=0, GENERATED_IMAGES=0),
         "Without equalisation": patch.object(equalise, "STRENGTH", 0),
         "Without weight rounding": patch.object(rounding, "_round_in_turn", lambda weights, *_: np.rint(weights)),
         "Without bias correction": patch.object(rounding, "_mean_error", lambda *_: 0),

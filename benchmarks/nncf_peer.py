@@ -53,7 +53,7 @@ def quantise_with_nncf(
         nncf.Dataset(images.images, as_input),
         nncf.Dataset(held_out.images, as_input),
         mean_ap,
-        MAX_DROP,
+        max_drop=MAX_DROP,
         preset=nncf.QuantizationPreset.MIXED,
         advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
         advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(

@@ -28,6 +28,8 @@ from tests.support.compare import assert_sound_on_random_subsets
 from tests.support.defects import larger_boxes_at_one_level, lost_level, plant
 from tests.support.records import tensorrt_record
 
+pytestmark = pytest.mark.slow
+
 MQA, STOCK = "yolo26n-mqa.pt", "yolo26n.pt"
 
 
@@ -45,6 +47,11 @@ def exported(shared, tmp_path_factory):
         return path if path.exists() else export(shared / "checkpoints" / name, path, code=code, head=head).path
 
     return make
+
+
+@pytest.fixture(scope="module")
+def fp32_map(exported, val):
+    return mean_ap(exported(MQA), val)
 
 
 @pytest.fixture
@@ -81,39 +88,40 @@ def test_the_onnx_returns_ultralytics_detections(exported, ultralytics_model, va
     assert agreement.expected > 1000 and agreement.recall >= 0.995 and agreement.extra_share <= 0.005
 
 
-def test_fp16_and_the_cpu_engine_keep_the_map_and_the_engine_is_lean(rtx, exported, val, tmp_path):
+def test_fp16_and_the_cpu_engine_keep_the_map_and_the_engine_is_lean(rtx, exported, val, fp32_map, tmp_path):
     model, graph, options = exported(MQA), tmp_path / "graph.onnx", TensorRTOptions(86, [(640, 640)])
     kernels = build_engine(model, precision="fp16", tensorrt=options, save_onnx=graph).kernels[0]
     assert len(kernels) <= 130 and sum(kernel.is_attention for kernel in kernels) == 4
     assert sum(kernel.bytes_moved for kernel in kernels) < 165e6  # Ultralytics' export
     onnx.save(simulate_fp16(onnx.load(graph)), graph)
-    base = mean_ap(model, val)
-    assert abs(mean_ap(graph, val) - base) <= 0.2
+    assert abs(mean_ap(graph, val) - fp32_map) <= 0.2
     assert_sound_on_random_subsets(model, graph, val.images[:120], "half")
-    assert abs(mean_ap(build_engine(model, target="cpu").path, val) - base) <= 0.2
+    assert abs(mean_ap(build_engine(model, target="cpu").path, val) - fp32_map) <= 0.2
 
 
 @pytest.mark.parametrize(("target", "allowed"), [("cpu", 0.3), ("tensorrt", 0.5)])
-def test_int8_from_the_calibration_folder_alone(rtx, shared, exported, val, tmp_path, target, allowed):
+def test_int8_from_the_calibration_folder_alone(rtx, shared, exported, val, fp32_map, tmp_path, target, allowed):
     model, graph = exported(MQA), tmp_path / "graph.onnx"
     options, data = TensorRTOptions(sm=86 if target == "tensorrt" else None), shared / "data/coco/images/calib"
     built = build_engine(model, target=target, precision="int8", data=data, tensorrt=options, save_onnx=graph)
     runnable = built.path if built.was_run else graph
     assert built.manifest.build.int8.share >= 0.9 and (target == "cpu" or tensorrt_record(built).precision_share >= 0.9)
-    assert mean_ap(model, val) - mean_ap(runnable, val) <= allowed
+    assert not built.manifest.build.int8.narrow_images
+    assert fp32_map - mean_ap(runnable, val) <= allowed
     expected, found = (Detector(one, conf=0.1)(val.images) for one in (model, runnable))
     assert agree(expected, found, Tolerance(iou=0.5)).drift()[0] < 0.02
     assert_sound_on_random_subsets(model, runnable, val.images[:200], "int8")
 
 
-def test_int8_calibrated_on_one_camera_holds_on_other_scenes(shared, exported, val, tmp_path):
+def test_int8_calibrated_on_one_camera_holds_on_other_scenes(shared, exported, val, fp32_map, tmp_path):
     video = cv2.VideoCapture(str(shared / "data/video/one-by-one-person-detection.mp4"))
     for number in range(1, int(video.get(cv2.CAP_PROP_FRAME_COUNT))):
         _, frame = video.read()
         if number % 11 == 0:
             cv2.imwrite(str(tmp_path / f"{number}.jpg"), frame)
-    engine = build_engine(exported(MQA), tmp_path / "m.cpu", target="cpu", precision="int8", data=tmp_path).path
-    assert mean_ap(exported(MQA), val) - mean_ap(engine, val) <= 1.0
+    built = build_engine(exported(MQA), tmp_path / "m.cpu", target="cpu", precision="int8", data=tmp_path)
+    assert built.manifest.build.int8.narrow_images
+    assert fp32_map - mean_ap(built.path, val) <= 1.0
 
 
 def test_a_defect_at_any_one_level_is_found(exported, val, monkeypatch):

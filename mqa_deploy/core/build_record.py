@@ -42,6 +42,8 @@ class Int8Record:
     float_convs: tuple[str, ...]
     judged_on: dict[str, GateFigures]
     """By the name of each set of images. HELD_OUT is always there."""
+    narrow_images: bool = False
+    """Whether the calibration images were so alike that made-up ones were added."""
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,7 @@ def test_calibration_on_dim_images_holds_on_bright_ones(onnx_file, data_yaml, di
     built = build_engine(
         onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=dim_images / "images/train"
     )
+    assert built.manifest.build.int8.narrow_images
     assert mean_ap(built.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
 
 

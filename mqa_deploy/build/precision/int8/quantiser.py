@@ -1,18 +1,17 @@
 """A calibrated graph, from which Q/DQ graphs are made."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from mqa_deploy.build.precision.int8.equalise import equalise
-from mqa_deploy.build.precision.int8.headroom import with_headroom
+from mqa_deploy.build.precision.int8.narrow_images import widen_if_narrow
 from mqa_deploy.build.precision.int8.qdq import Grid, place_pairs
 from mqa_deploy.build.precision.int8.rounding import round_weights
 from mqa_deploy.build.precision.int8.scheme import Scheme
-from mqa_deploy.build.precision.int8.statistics import Statistics, gather
+from mqa_deploy.build.precision.int8.statistics import Statistics
 from mqa_deploy.build.precision.int8.structure import Site, find_sites
 from mqa_deploy.build.precision.int8.weights import set_weights, weights_of
 from mqa_deploy.graph_opt.editor import Editor
@@ -21,15 +20,20 @@ from mqa_deploy.graph_opt.nodes import operand
 
 class Quantiser:
     def __init__(
-        self, model: onnx.ModelProto, scheme: Scheme, images: Iterable[np.ndarray], made_up: Iterable[np.ndarray] = ()
+        self,
+        model: onnx.ModelProto,
+        scheme: Scheme,
+        images: Iterable[np.ndarray],
+        made_up: Callable[[], Iterable[np.ndarray]] = tuple,
     ) -> None:
-        """`made_up` images widen what the user's own `images` show."""
+        """`made_up` gives images that widen what the user's own `images` show, if those are narrow."""
         self._scheme = scheme
         editor = Editor(ir.from_proto(model))
         sites = find_sites(editor, scheme.quantises_grouped_convs)
         self.sites = [site for site in sites if scheme.quantises_image or not site.is_image]
-        statistics = gather(ir.to_proto(editor.model), editor, self.sites, images, made_up)
-        statistics = replace(statistics, ranges=with_headroom(statistics, editor.graph))
+        statistics = Statistics(editor, self.sites)
+        statistics.observe(images)
+        self.had_narrow_images = widen_if_narrow(statistics, made_up, editor.graph)
         gains = equalise(editor, self.sites, statistics)
         self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
         self._ranges = {site: _range_of(site, statistics, gains) for site in self.sites}

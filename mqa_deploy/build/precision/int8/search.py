@@ -93,7 +93,8 @@ def quantise_with_gate(
             if not failures:
                 in_float = tuple(name for site in quantiser.sites if site not in sites for name in site.convs)
                 figures = {name: verdict.figures for name, verdict in verdicts.items()}
-                return Quantised(quantised, Int8Record(share, len(to_calibrate_on.images), in_float, figures))
+                count = len(to_calibrate_on.images)
+                return Quantised(quantised, Int8Record(share, count, in_float, figures, quantiser.had_narrow_images))
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
         f"(--max-drop {calibration.max_drop:g}). No engine was written. "
@@ -155,16 +156,16 @@ def _open_gates(model: onnx.ModelProto, held_out: Dataset, others: dict[str, Dat
 def calibrate(
     model: onnx.ModelProto, manifest: Manifest, images: Dataset, scheme: Scheme, progress: Progress
 ) -> Quantiser:
-    """On the given images, on collages of them and on generated ones."""
-    shape = manifest.input_shape(_made_up_canvas(manifest))
-    generated = (probe_images(shape, seed) for seed in range(GENERATED_IMAGES))
-    made_up = chain(_collages(images, manifest), generated)
-    return Quantiser(
-        model,
-        scheme,
-        _announced(_inputs(images, manifest), "image", len(images.images), progress),
-        _announced(made_up, "made-up image", COLLAGES + GENERATED_IMAGES, progress),
-    )
+    """On the given images and, if those are narrow, also on collages of them and on generated ones."""
+
+    def made_up() -> Iterator[np.ndarray]:
+        shape = manifest.input_shape(_made_up_canvas(manifest))
+        generated = (probe_images(shape, seed) for seed in range(GENERATED_IMAGES))
+        both = chain(_collages(images, manifest), generated)
+        return _announced(both, "made-up image", COLLAGES + GENERATED_IMAGES, progress)
+
+    given = _announced(_inputs(images, manifest), "image", len(images.images), progress)
+    return Quantiser(model, scheme, given, made_up)
 
 
 def rank_sites(
@@ -172,10 +173,9 @@ def rank_sites(
 ) -> dict[Site, float]:
     """How much rounding each site disturbs the detections."""
     task = task_of(manifest)
-    candidates = [
-        *islice(_inputs(images, manifest), 3 * SENSITIVITY_IMAGES),
-        *islice(_collages(images, manifest), SENSITIVITY_IMAGES),
-    ]
+    candidates = list(islice(_inputs(images, manifest), 3 * SENSITIVITY_IMAGES))
+    if quantiser.had_narrow_images:
+        candidates += islice(_collages(images, manifest), SENSITIVITY_IMAGES)
     return measure_sensitivity(quantiser, task, _busiest(model, task.score_output, candidates), progress)
 
 

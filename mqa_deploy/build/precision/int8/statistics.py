@@ -1,13 +1,13 @@
 """What calibration images do to the float graph, gathered in memory that does not grow with their number."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from mqa_deploy.build.precision.int8.structure import Site
+from mqa_deploy.build.precision.int8.weights import weights_of
 from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.manifest import INPUT
 from mqa_deploy.graph_opt.editor import Editor
@@ -37,8 +37,10 @@ class ChannelRange:
 class PatchMoments:
     """The mean and covariance of the patches that one convolution multiplies by its weights."""
 
-    def __init__(self, conv: ir.Node, weight_shape: Sequence[int]) -> None:
-        self.tensor, self._kernel = operand(conv).name or "", weight_shape[2:]
+    def __init__(self, conv: ir.Node) -> None:
+        weight_shape = weights_of(conv)[0].shape
+        self.tensor = operand(conv).name or ""
+        self._kernel = weight_shape[2:]
         self._dilations = attribute(conv, "dilations", [1, 1])
         groups = attribute(conv, "group", 1)
         size = groups * int(np.prod(weight_shape[1:]))
@@ -70,41 +72,35 @@ class PatchMoments:
         return self._products[index] / self._count - np.outer(mean, mean)
 
 
-@dataclass(frozen=True)
+Ranges = dict[str, ChannelRange]
+"""By the tensor's name."""
+
+
 class Statistics:
-    ranges: dict[str, ChannelRange]
-    patches: dict[str, PatchMoments]
-    """By the convolution's name."""
-    given_highs: dict[str, np.ndarray]
-    """Each channel's maximum on the user's own images."""
+    """Of the images that it has observed so far."""
 
+    def __init__(self, editor: Editor, sites: list[Site]) -> None:
+        self._tensors = [name for site in sites for name in site.tensors]
+        self._run = GraphRun(ir.to_proto(editor.model), self._tensors)
+        self._rng = np.random.default_rng(0)
+        self.ranges = self.ranges_on([])
+        convs = {name for site in sites for name in site.convs}
+        self.patches = {node.name or "": PatchMoments(node) for node in editor.graph if node.name in convs}
+        """By the convolution's name."""
 
-def gather(
-    model: onnx.ModelProto,
-    editor: Editor,
-    sites: list[Site],
-    given: Iterable[np.ndarray],
-    made_up: Iterable[np.ndarray],
-) -> Statistics:
-    tensors = [name for site in sites for name in site.tensors]
-    convs = {name for site in sites for name in site.convs}
-    ranges = {name: ChannelRange(*np.zeros((2, 1), np.float32)) for name in tensors}
-    patches = {
-        node.name or "": PatchMoments(node, operand(node, 1).shape.numpy())  # type: ignore[union-attr]
-        for node in editor.graph
-        if node.name in convs
-    }
-    run, rng = GraphRun(model, tensors), np.random.default_rng(0)
-
-    def observe(images: Iterable[np.ndarray]) -> None:
+    def observe(self, images: Iterable[np.ndarray]) -> None:
         for image in images:
-            found = run({INPUT: image})
+            found = self._run({INPUT: image})
+            for name, seen in self.ranges.items():
+                seen.add(found[name])
+            for moments in self.patches.values():
+                moments.add(found[moments.tensor], self._rng)
+
+    def ranges_on(self, images: Iterable[np.ndarray]) -> Ranges:
+        """Of these images alone, which are not observed."""
+        ranges = {name: ChannelRange(*np.zeros((2, 1), np.float32)) for name in self._tensors}
+        for image in images:
+            found = self._run({INPUT: image})
             for name, seen in ranges.items():
                 seen.add(found[name])
-            for moments in patches.values():
-                moments.add(found[moments.tensor], rng)
-
-    observe(given)
-    given_highs = {name: seen.high for name, seen in ranges.items()}
-    observe(made_up)
-    return Statistics(ranges, patches, given_highs)
+        return ranges
