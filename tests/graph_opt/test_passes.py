@@ -6,16 +6,38 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn import Conv2d
 
-from mqa_deploy.graph_opt import common_passes as targets
 from mqa_deploy.graph_opt import passes
 from mqa_deploy.graph_opt.common_passes import NORMALISE
+from mqa_deploy.graph_opt.passes import (
+    concat_pools,
+    conv_before_upsample,
+    einsum,
+    flat_cast,
+    fold_constants,
+    fold_scale,
+    fold_views,
+    input_scaling,
+    keep_convolutions,
+    lower_attention,
+    merge_projections,
+    pair_head_convs,
+    residual_into_conv,
+    shape_arithmetic,
+    share_partition,
+    slice_into_conv,
+    split_projection,
+    stack_views,
+    token_layers,
+    transpose_before_concat,
+    widen_depthwise,
+)
 from tests.support.graphs import Net, ops, reasons, run_pass
 from tests.support.spellings import MultiQuery, Swin, between_convs, cut, join
 
 MAP = (1, 8, 6, 10)
 WIDE_MAP = (1, 32, 9, 14)
-LOWERED = (*NORMALISE, targets.lower_attention.PASS)
-SHARED = (*LOWERED, targets.fold_scale.PASS, targets.fold_views.PASS, targets.share_partition.PASS)
+LOWERED = (*NORMALISE, lower_attention.PASS)
+FOLDED = (*LOWERED, fold_scale.PASS, fold_views.PASS)
 
 
 def convs(function, **sizes):
@@ -98,89 +120,89 @@ def mixed_channels(n, x):
 # name: (pass, passes before it, input shape, net that fires, operators expected after, near miss, its reason)
 CASES = {
     "einsum": (
-        targets.einsum.PASS, (), MAP,
+        einsum.PASS, (), MAP,
         Net(lambda _, x: torch.einsum("bcij,bckj->bcik", x, x.exp())), {"Einsum": 0, "MatMul": 1},
         Net(lambda _, x: torch.einsum("bcij,bcij->bci", x, x.exp())), "not a matrix product",
     ),
     "input_scaling": (
-        targets.input_scaling.PASS, (), (1, 3, 6, 6),
+        input_scaling.PASS, (), (1, 3, 6, 6),
         convs(lambda n, x: n.conv(x.index_select(1, torch.tensor([1, 2, 0])) / 255), conv=(3, 4, 3)),
         {"Div": 0, "Gather": 0},
         convs(lambda n, x: (n.conv(y := x / 255), y.exp()), conv=(3, 4, 3)), "needed elsewhere",
     ),
     "fold_views": (
-        targets.fold_views.PASS, NORMALISE, (1, 8, 6, 10),
+        fold_views.PASS, NORMALISE, (1, 8, 6, 10),
         Net(lambda _, x: join(cut(F.pad(x, (0, 2, 0, 2)), (4, 4), "nchw"), (4, 4), 8, 12, "nchw")[..., :6, :10].exp()),
         {"Transpose": 0, "Reshape": 0, "Pad": 0, "Slice": 0},
         Net(lambda _, x: x.transpose(2, 3).reshape(1, 8, 4, 15).exp()), "cuts across a transposition",
     ),
     "stack_views": (
-        targets.stack_views.PASS, NORMALISE[:2], MAP,
+        stack_views.PASS, NORMALISE[:2], MAP,
         Net(lambda _, x: x.unfold(3, 5, 5).exp()), {"Concat": 0, "Slice": 0},
         Net(lambda _, x: x.unfold(3, 4, 3).exp()), "do not tile",
     ),
     "lower_attention": (
-        targets.lower_attention.PASS, NORMALISE, WIDE_MAP,
+        lower_attention.PASS, NORMALISE, WIDE_MAP,
         MultiQuery(attention="expanded"), {"Expand": 0, "Softmax": 1},
         Net(weights_returned), "also used elsewhere",
     ),
     "fold_scale": (
-        targets.fold_scale.PASS, NORMALISE, MAP,
+        fold_scale.PASS, NORMALISE, MAP,
         convs(lambda n, x: ((y := n.conv(x))[:, :4].flatten(2) * 0.3, y[:, 4:].exp()), conv=(8, 8, 1)), {"Mul": 0},
         convs(lambda n, x: ((y := n.conv(x))[:, :4].flatten(2) * 0.3, y[:, 3:].exp()), conv=(8, 8, 1)), "used unscaled",
     ),
     "token_layers": (
-        targets.token_layers.PASS, LOWERED, WIDE_MAP,
+        token_layers.PASS, LOWERED, WIDE_MAP,
         between_convs(Swin()), {"Conv": 4, "MatMul": 2},
         Net(mixed_channels, linear=nn.Linear(80, 80)), "mix the channels",
     ),
     "split_projection": (
-        targets.split_projection.PASS, NORMALISE, MAP,
+        split_projection.PASS, NORMALISE, MAP,
         c3k2(), {"Conv": 4, "Split": 0, "Slice": 0},
         convs(lambda n, x: ((y := n.conv(x))[:, :5].exp(), y[:, 3:].exp()), conv=(8, 8, 1)), "overlap",
     ),
     "conv_before_upsample": (
-        targets.conv_before_upsample.PASS, NORMALISE, MAP,
+        conv_before_upsample.PASS, NORMALISE, MAP,
         upsampled(), {"Conv": 2, "Concat": 0},
         upsampled(kernel=3), "only a 1x1",
     ),
     "residual_into_conv": (
-        targets.residual_into_conv.PASS, NORMALISE, MAP,
+        residual_into_conv.PASS, NORMALISE, MAP,
         c3k2(), {"Add": 0},
         c3k2(residual_is_output=True), "needed elsewhere",
     ),
     "slice_into_conv": (
-        targets.slice_into_conv.PASS, (*NORMALISE, targets.residual_into_conv.PASS), MAP,
+        slice_into_conv.PASS, (*NORMALISE, residual_into_conv.PASS), MAP,
         c3k2(), {"Conv": 3, "Split": 0, "Slice": 0},
         c3k2(residual_is_output=True), "tensor of its own",
     ),
     "merge_projections": (
-        targets.merge_projections.PASS, NORMALISE, MAP,
+        merge_projections.PASS, NORMALISE, MAP,
         siblings(extra=False), {"Conv": 1, "Concat": 0},
         siblings(extra=True), "tensor of its own",
     ),
     "share_partition": (
-        targets.share_partition.PASS, SHARED[:-1], WIDE_MAP,
+        share_partition.PASS, FOLDED, WIDE_MAP,
         between_convs(MultiQuery()), {"Concat": 1},
         convs(pooled_keys, q=(32, 16, 1), kv=(32, 16, 1)), "different sizes",
     ),
     "widen_depthwise": (
-        targets.widen_depthwise.PASS, NORMALISE, MAP,
+        widen_depthwise.PASS, NORMALISE, MAP,
         with_depthwise(padding=1), {"Conv": 3},
         with_depthwise(padding=2, dilation=2), "no centre tap",
     ),
     "transpose_before_concat": (
-        targets.transpose_before_concat.PASS, NORMALISE, MAP,
+        transpose_before_concat.PASS, NORMALISE, MAP,
         levels(), {"Transpose": 2},
         levels(share=True), "also needed",
     ),
     "concat_pools": (
-        targets.concat_pools.PASS, NORMALISE, MAP,
+        concat_pools.PASS, NORMALISE, MAP,
         pools(1), {"Reshape": 4},
         pools(2), "not joined on their channels",
     ),
     "pair_head_convs": (
-        targets.pair_head_convs.PASS, NORMALISE, MAP,
+        pair_head_convs.PASS, NORMALISE, MAP,
         head(), {"Conv": 3},
         head(width=(20, 8)), "mostly zeros",
     ),
@@ -211,55 +233,55 @@ def test_every_pass_has_a_case():
 
 
 def test_bilinear_upsampling_is_left_alone():
-    _, report = run_pass(targets.conv_before_upsample.PASS, upsampled("bilinear"), MAP)
+    _, report = run_pass(conv_before_upsample.PASS, upsampled("bilinear"), MAP)
     assert "not nearest" in reasons(report)
 
 
 def test_an_input_offset_is_not_folded_since_it_would_change_the_padding():
     net = convs(lambda n, x: n.conv(x / 255 - 0.5), conv=(8, 4, 3))
-    assert not run_pass(targets.input_scaling.PASS, net, MAP, ())[1].fired
+    assert not run_pass(input_scaling.PASS, net, MAP, ())[1].fired
 
 
 def test_a_layer_does_not_cross_padding():
     """Padded tokens get the bias in the original, so the Linear must stay behind the Pad."""
-    model, report = run_pass(targets.token_layers.PASS, between_convs(Swin()), WIDE_MAP, LOWERED)
+    model, report = run_pass(token_layers.PASS, between_convs(Swin()), WIDE_MAP, LOWERED)
     order = [node.op_type for node in model.graph.node if node.op_type in ("Pad", "Conv")]
     assert report.fired and order[:3] == ["Conv", "Pad", "Conv"]
 
 
 def test_pointwise_layers_let_two_transposes_cancel():
     net = Net(lambda _, x: F.silu(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) + 1)
-    model, _ = run_pass(targets.fold_views.PASS, net, MAP, (*NORMALISE, targets.token_layers.PASS))
+    model, _ = run_pass(fold_views.PASS, net, MAP, (*NORMALISE, token_layers.PASS))
     assert ops(model)["Transpose"] == 0
 
 
 def test_sizes_come_from_the_input_alone():
-    model, report = run_pass(targets.shape_arithmetic.PASS, between_convs(MultiQuery()), WIDE_MAP, (), varying=(2, 3))
+    model, report = run_pass(shape_arithmetic.PASS, between_convs(MultiQuery()), WIDE_MAP, (), varying=(2, 3))
     assert report.fired and ops(model)["Mod"] == 0
     assert {node.input[0] for node in model.graph.node if node.op_type == "Shape"} == {"x"}
 
 
 def test_a_size_that_depends_on_the_data_is_left_alone():
     net = Net(lambda _, x: x.new_ones(x.flatten()[x.flatten() > 0].shape[0]))
-    assert "not known" in reasons(run_pass(targets.shape_arithmetic.PASS, net, MAP, ())[1])
+    assert "not known" in reasons(run_pass(shape_arithmetic.PASS, net, MAP, ())[1])
 
 
 def test_constants_left_by_lowering_are_folded_unless_huge(monkeypatch):
-    model, report = run_pass(targets.fold_constants.PASS, Swin(shift=2), WIDE_MAP, LOWERED)
+    model, report = run_pass(fold_constants.PASS, Swin(shift=2), WIDE_MAP, LOWERED)
     constants = {tensor.name for tensor in model.graph.initializer}
     assert report.fired and not any(set(node.input) <= constants for node in model.graph.node)
-    monkeypatch.setattr(targets.fold_constants, "MAX_ELEMENTS", 10)
-    assert "too large" in reasons(run_pass(targets.fold_constants.PASS, Swin(shift=2), WIDE_MAP, LOWERED)[1])
+    monkeypatch.setattr(fold_constants, "MAX_ELEMENTS", 10)
+    assert "too large" in reasons(run_pass(fold_constants.PASS, Swin(shift=2), WIDE_MAP, LOWERED)[1])
 
 
 @pytest.mark.parametrize(("order", "fires"), [((0, 3, 1, 2), True), ((0, 3, 2, 1), False)])
 def test_pixels_are_cast_as_rows(order, fires):
     net = convs(lambda n, x: n.conv(x.float().permute(order)), conv=(3, 4, 3))
-    _, report = run_pass(targets.flat_cast.PASS, net, (1, 6, 8, 3), dtype=torch.uint8)
+    _, report = run_pass(flat_cast.PASS, net, (1, 6, 8, 3), dtype=torch.uint8)
     assert (bool(report.fired), bool(report.declined)) == (fires, not fires)
 
 
 @pytest.mark.parametrize(("channels", "kernel", "fires"), [(256, 1, True), (128, 1, False), (256, 3, False)])
 def test_only_wide_pointwise_convolutions_are_marked(channels, kernel, fires):
     net = convs(lambda n, x: n.conv(x), conv=(channels, channels, kernel))
-    assert bool(run_pass(targets.keep_convolutions.PASS, net, (1, channels, 3, 3))[1].fired) == fires
+    assert bool(run_pass(keep_convolutions.PASS, net, (1, channels, 3, 3))[1].fired) == fires
