@@ -13,7 +13,9 @@ from mqa_deploy.graph_opt.analysis.polynomial import Polynomial
 
 # How many unknowns one proof may replace by their bounds. A padded window needs two.
 MAX_PROOF_STEPS = 4
-TRUE, FALSE = Polynomial.of(1), Polynomial.of(0)
+ZERO = Polynomial.of(0)
+FALSE = Polynomial.of(0)
+TRUE = Polynomial.of(1)
 
 
 class Definition(NamedTuple):
@@ -24,6 +26,8 @@ class Definition(NamedTuple):
 
 
 class Algebra:
+    """Makes the polynomials for one graph's sizes, and proves facts about them. Unknowns go by their numbers."""
+
     def __init__(self) -> None:
         self._definitions: list[Definition] = []
         self._numbers: dict[Definition, int] = {}
@@ -90,7 +94,7 @@ class Algebra:
         difference = (a - b).substitute(self._learnt_value)
         for number in reversed(difference.unknowns):
             factor, rest = difference.around(number)
-            value = -rest * factor
+            value = -rest * factor  # This solves for the unknown if the factor is 1 or -1.
             if factor in (1, -1) and all(coefficient > 0 for coefficient in value.coefficients):
                 self._replace(number, value)
                 return
@@ -143,7 +147,8 @@ class Algebra:
     def _floor(self, a: Polynomial, b: Polynomial) -> Polynomial:
         """a // b, for b >= 1."""
         quotient, rest = divmod(a, b)
-        for whole, part in ((quotient, rest), (quotient - 1, rest + b), (FALSE, a)):
+        # Each candidate has a == whole * b + part. It is the answer if 0 <= part < b.
+        for whole, part in ((quotient, rest), (quotient - 1, rest + b), (ZERO, a)):
             if self._is_never_negative(part) and self.at_most(part + 1, b):
                 return whole
         if b.is_constant:
@@ -153,16 +158,21 @@ class Algebra:
     def _floor_by_number(self, a: Polynomial, divisor: int) -> Polynomial:
         if a.is_constant:
             return Polynomial.of(a.offset // divisor)
-        if a.leading_term[1] < 0:
+        _, leading_coefficient = a.leading_term
+        if leading_coefficient < 0:
             return -self._floor(-a + (divisor - 1), Polynomial.of(divisor))
         if (common := gcd(divisor, *a.coefficients)) > 1:
             reduced = Polynomial((monomial, coefficient // common) for monomial, coefficient in a.terms.items())
             return self._floor(reduced, Polynomial.of(divisor // common))
         for number in a.unknowns:
-            (kind, args), (factor, rest) = self._definitions[number], a.around(number)
-            if kind == "Floor" and args[1].is_constant and factor == 1 and rest.is_constant:
+            kind, args = self._definitions[number]
+            if kind != "Floor":
+                continue
+            inner_dividend, inner_divisor = args
+            factor, rest = a.around(number)
+            if inner_divisor.is_constant and factor == 1 and rest.is_constant:
                 # (x // m + c) // n == (x + c m) // (m n): two strided layers act as one.
-                return self._floor_by_number(args[0] + rest * args[1], args[1].offset * divisor)
+                return self._floor_by_number(inner_dividend + rest * inner_divisor, inner_divisor.offset * divisor)
         whole = a.offset // divisor
         return self._unknown("Floor", a - whole * divisor, Polynomial.of(divisor)) + whole
 
@@ -170,9 +180,10 @@ class Algebra:
 
     def _is_never_negative(self, value: Polynomial, steps: int = MAX_PROOF_STEPS) -> bool:
         if (value, steps) not in self._proofs:
-            self._proofs[value, steps] = self._minimum(value) >= 0 or (
-                steps > 0 and any(self._proves_without(value, number, steps - 1) for number in value.unknowns)
-            )
+            is_proven = self._minimum(value) >= 0
+            if not is_proven and steps > 0:
+                is_proven = any(self._proves_without(value, number, steps - 1) for number in value.unknowns)
+            self._proofs[value, steps] = is_proven
         return self._proofs[value, steps]
 
     def _proves_without(self, value: Polynomial, number: int, steps: int) -> bool:
@@ -183,8 +194,9 @@ class Algebra:
         factor, rest = value.around(number)
         if kind == "Floor":
             return self._proves_without_floor(factor, rest, *args, steps=steps)
+        # A Min, a Max or a Where is always one of its last two arguments.
         cases = [self._is_never_negative(factor * choice + rest, steps) for choice in args[-2:]]
-        if all(cases):  # the unknown is always one of the two
+        if all(cases):
             return True
         # One case is enough if the other choice, where it is taken, only raises the value.
         direction = factor if kind == "Max" else -factor

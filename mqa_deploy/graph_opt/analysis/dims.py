@@ -1,8 +1,9 @@
 """Sizes that depend on the input's shape, and proven facts about them.
 
-A varying size holds its value at each of a list of input shapes, and a recipe that computes it in the graph. If the
-list holds every valid input shape, a fact is proven by trying them all. If it is only a sample, it can refute a fact
-but never prove one, and the proof comes from `algebra`. Either way, False and `!=` mean "not proven".
+A size (`Dim`) is a plain int or, if it varies, a `Sym`. A Sym holds its value at each of a list of input shapes, and a
+recipe that computes it in the graph. If the list holds every valid input shape, a fact is proven by trying them all.
+If the list is only a sample, it can refute a fact but never prove one, and the proof comes from `algebra`. Either way,
+False and `!=` mean "not proven".
 """
 
 import operator
@@ -59,8 +60,16 @@ class Sym:
     """A varying number. Two that are proven equal are one object, so `==` means equal at every input shape."""
 
     def __init__(self, table: "SymTable", samples: np.ndarray, form: Any, op: str, args: tuple[Any, ...]) -> None:
-        self.table, self.samples, self.form, self.op, self.args = table, samples, form, op, args
+        self.table = table
+        self.samples = samples
+        """Its value at each of the listed input shapes."""
+        self.form = form
+        """Its polynomial, if the table has an algebra."""
+        self.op = op
+        self.args = args
+        """The recipe is the ONNX operator `op` applied to these."""
         self.cost: int = 1 + sum(arg.cost for arg in args if isinstance(arg, Sym))
+        """The number of operators in the recipe."""
 
     def __add__(self, other: "Dim") -> "Dim":
         return compute("Add", self, other)
@@ -68,7 +77,8 @@ class Sym:
     def __mul__(self, other: "Dim") -> "Dim":
         return compute("Mul", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __sub__(self, other: "Dim") -> "Dim":
         return compute("Sub", self, other)
@@ -77,7 +87,7 @@ class Sym:
         return compute("Sub", other, self)
 
     def __floordiv__(self, other: "Dim") -> "Dim":
-        """For sizes, which are never negative."""
+        """ONNX's Div rounds towards zero, which is a floor for sizes because they are never negative."""
         return compute("Div", self, other)
 
     def __rfloordiv__(self, other: "Dim") -> "Dim":
@@ -105,20 +115,28 @@ class SymTable:
 
     def side(self, name: str, samples: np.ndarray, source: tuple[Any, int]) -> Dim:
         """The length of an input's axis. `source` is that input and axis."""
-        return self._intern(Sym(self, samples, self.algebra and self.algebra.side(name), "Shape", source))
+        form = self.algebra.side(name) if self.algebra else None
+        return self._intern(Sym(self, samples, form, "Shape", source))
 
     def result(self, samples: np.ndarray, op: str, args: tuple[Any, ...]) -> Any:
-        form = self.algebra and _form_of_result(self.algebra, op, args)
+        form = _form_of_result(self.algebra, op, args) if self.algebra else None
         return self._intern(Sym(self, samples, form, op, args))
 
     def _intern(self, new: Sym) -> Any:
-        is_constant = new.form.is_constant if self.algebra else (new.samples == new.samples[0]).all()
+        """A plain number if `new` never varies, and otherwise the one Sym that is proven equal to it."""
+        if self.algebra:
+            is_constant = new.form.is_constant
+            identity = new.form
+        else:
+            is_constant = (new.samples == new.samples[0]).all()
+            identity = new.samples.tobytes()
         if is_constant:
             return new.samples[0].item()
-        identity = new.form if self.algebra else new.samples.tobytes()
         known = self._known.setdefault((new.samples.dtype.char, identity), new)
         if new.cost < known.cost:
-            known.op, known.args, known.cost = new.op, new.args, new.cost
+            known.op = new.op
+            known.args = new.args
+            known.cost = new.cost
         return known
 
 
@@ -183,17 +201,24 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def divides(divisor: Dim, dim: Dim) -> bool:
+    """Whether `dim` is proven to be a multiple of `divisor`."""
     if not at_most(1, divisor) or np.any(samples_of(dim) % samples_of(divisor)):
         return False
     table = _table_of(divisor, dim)
-    return table is None or table.algebra is None or divmod(_form(dim), _form(divisor))[1] == 0
+    if table is None or table.algebra is None:  # The samples cover every case.
+        return True
+    _, rest = divmod(_form(dim), _form(divisor))
+    return rest == 0
 
 
 def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b is proven."""
     if not np.all(samples_of(a) <= samples_of(b)):
         return False
     table = _table_of(a, b)
-    return table is None or table.algebra is None or table.algebra.at_most(_form(a), _form(b))
+    if table is None or table.algebra is None:  # The samples cover every case.
+        return True
+    return table.algebra.at_most(_form(a), _form(b))
 
 
 def require(valid: Any) -> None:
@@ -210,6 +235,7 @@ def require_equal(a: Dim, b: Dim) -> None:
 
 
 def require_at_most(a: Dim, b: Dim) -> None:
+    """State that a node runs only where a <= b, which later proofs may then use."""
     require(samples_of(a) <= samples_of(b))
     if (table := _table_of(a, b)) and table.algebra and table.is_learning:
         table.algebra.learn_at_most(_form(a), _form(b))
@@ -226,6 +252,7 @@ def slice_bounds(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
     def resolve(index: Dim) -> Dim:
         if isinstance(index, int) and abs(index) >= ENDLESS:
             return size if index > 0 else 0
+        # The Min changes no value. It lets the algebra prove that this case never exceeds `size`.
         from_front = compute("Where", compute("Less", index, 0), compute("Min", index, 0) + size, index)
         return compute("Min", compute("Max", from_front, 0), size)
 

@@ -17,6 +17,7 @@ class InputSizes(NamedTuple):
     by_axis: dict[str, np.ndarray]
     """For each varying axis, by `axis_name`: its length in each input shape."""
     is_complete: bool
+    """Whether these are all the valid input shapes, and not just a sample."""
 
     def keep(self, wanted: np.ndarray) -> "InputSizes":
         return self._replace(by_axis={name: sizes[wanted] for name, sizes in self.by_axis.items()})
@@ -31,7 +32,8 @@ def axis_name(value: ir.Value, axis: int) -> str:
 
 def input_sizes(model: ir.Model) -> InputSizes:
     """The shapes that the model's manifest allows. Any other graph may be given inputs of any size."""
-    text, inputs = model.metadata_props.get(METADATA_KEY), model.graph.inputs
+    text = model.metadata_props.get(METADATA_KEY)
+    inputs = model.graph.inputs
     if text is None or len(inputs) != 1 or not _is_our_input(inputs[0]):
         return _sampled(model.graph)
     valid = manifest_from_json(text, "the model").valid_shapes
@@ -44,7 +46,8 @@ def input_sizes(model: ir.Model) -> InputSizes:
 
 def listed(images: ir.Value, shapes: np.ndarray) -> InputSizes:
     """`shapes` has one row of (batch, height, width) for each valid shape."""
-    return InputSizes({axis_name(images, axis): shapes[:, axis].astype(np.int64) for axis in range(3)}, True)
+    by_axis = {axis_name(images, axis): shapes[:, axis].astype(np.int64) for axis in range(3)}
+    return InputSizes(by_axis, is_complete=True)
 
 
 def _is_our_input(value: ir.Value) -> bool:
@@ -61,8 +64,11 @@ def _sampled(graph: ir.Graph) -> InputSizes:
     samples: dict[str, np.ndarray] = {}
     for value in graph.inputs:
         for axis, dim in enumerate(value.shape or ()):
-            if not isinstance(dim, int):
-                spread = rng.uniform(0, 1, SAMPLES) ** 2  # small sizes are where clamps and paddings differ
-                sizes = (1 + 16 * spread).astype(np.int64) if axis == 0 else step * (1 + 2048 * spread // step)
-                samples.setdefault(axis_name(value, axis), sizes.astype(np.int64))
-    return InputSizes(samples, False)
+            if isinstance(dim, int):
+                continue
+            # Squaring favours small sizes, which are where clamps and paddings differ.
+            spread = rng.uniform(0, 1, SAMPLES) ** 2
+            is_batch_axis = axis == 0
+            sizes = 1 + 16 * spread if is_batch_axis else step * (1 + 2048 * spread // step)
+            samples.setdefault(axis_name(value, axis), sizes.astype(np.int64))
+    return InputSizes(samples, is_complete=False)

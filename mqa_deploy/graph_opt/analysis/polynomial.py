@@ -37,11 +37,11 @@ class Polynomial:
 
     @property
     def is_constant(self) -> bool:
-        return not any(self.terms)
+        return all(monomial == () for monomial in self.terms)
 
     @property
     def coefficients(self) -> list[int]:
-        """Of every term but the constant one."""
+        """The coefficients of every term but the constant one."""
         return [coefficient for monomial, coefficient in self.terms.items() if monomial]
 
     @property
@@ -73,13 +73,16 @@ class Polynomial:
     def __divmod__(self, divisor: "Polynomial | int") -> tuple["Polynomial", "Polynomial"]:
         """Long division: (q, r) with self == q * divisor + r. Terms that are no whole multiple stay in r."""
         divisor = Polynomial.of(divisor)
-        quotient, rest, pending = Polynomial(), Polynomial(), self
+        quotient = rest = Polynomial()
+        pending = self
         while pending.terms:
             term = pending.leading_term
             if (factor := _divide_terms(term, divisor.leading_term)) is None:
-                rest, pending = rest + Polynomial([term]), pending - Polynomial([term])
+                rest = rest + Polynomial([term])
+                pending = pending - Polynomial([term])
             else:
-                quotient, pending = quotient + factor, pending - factor * divisor
+                quotient = quotient + factor
+                pending = pending - factor * divisor
         return quotient, rest
 
     def around(self, number: int) -> tuple["Polynomial", "Polynomial"]:
@@ -97,11 +100,14 @@ class Polynomial:
 
 
 def _divide_terms(term: tuple[Monomial, int], divisor: tuple[Monomial, int]) -> Polynomial | None:
-    if term[1] % divisor[1]:
+    """The quotient of two terms, or None if the first is not a whole multiple of the second."""
+    monomial, coefficient = term
+    divisor_monomial, divisor_coefficient = divisor
+    if coefficient % divisor_coefficient != 0:
         return None
-    unknowns = list(term[0])
-    for number in divisor[0]:
+    unknowns = list(monomial)
+    for number in divisor_monomial:
         if number not in unknowns:
             return None
         unknowns.remove(number)
-    return Polynomial([(tuple(unknowns), term[1] // divisor[1])])
+    return Polynomial([(tuple(unknowns), coefficient // divisor_coefficient)])

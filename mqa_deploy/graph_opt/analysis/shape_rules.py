@@ -36,14 +36,28 @@ class Fact(NamedTuple):
 class Unknown(Exception):
     """The shape depends on something that is not known."""
 
+    def __str__(self) -> str:
+        return "a shape is not known"
+
+
+class AxisSlice(NamedTuple):
+    """What a Slice node does to one axis."""
+
+    axis: int
+    start: Dim
+    end: Dim
+    step: int
+
 
 class Call:
     """One node, with what is known of its inputs."""
 
     def __init__(self, node: ir.Node, facts: list[Fact | None]) -> None:
-        self.node, self.facts = node, facts
+        self.node = node
+        self.facts = facts
 
     def has(self, index: int) -> bool:
+        """Whether an optional input is given. An empty vector counts as left out."""
         fact = self.facts[index] if index < len(self.facts) else None
         return fact is not None and fact.shape != (0,)
 
@@ -54,6 +68,7 @@ class Call:
         return fact.shape
 
     def numbers(self, index: int, default: Any = None) -> Any:
+        """The content of an input as a flat list, or `default` if the input is left out."""
         if not self.has(index):
             return default
         fact = self.facts[index]
@@ -61,22 +76,25 @@ class Call:
             raise Unknown
         return fact.content.ravel().tolist()
 
-    def slices(self) -> list[tuple[int, Dim, Dim, int]]:
-        """A Slice node's (axis, start, end, step)."""
+    def slices(self) -> list[AxisSlice]:
         starts = self.numbers(1)
+        ends = self.numbers(2)
         axes = [axis % len(self.shape()) for axis in self.numbers(3, range(len(starts)))]
-        return list(zip(axes, starts, self.numbers(2), self.numbers(4, [1] * len(starts)), strict=True))
+        steps = self.numbers(4, [1] * len(starts))
+        return [AxisSlice(*fields) for fields in zip(axes, starts, ends, steps, strict=True)]
 
     def pads(self) -> list[tuple[int, Dim, Dim]]:
         """A Pad node's (axis, before, after)."""
-        pads, rank = self.numbers(1), len(self.shape())
+        pads = self.numbers(1)
+        rank = len(self.shape())
         axes = self.numbers(3, range(rank))
         return [(axis % rank, pads[index], pads[index + len(axes)]) for index, axis in enumerate(axes)]
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return tuple(reduce(_broadcast_sizes, dims) for dims in columns)[::-1]
+    from_the_right = zip_longest(*map(reversed, shapes), fillvalue=1)
+    sizes = [reduce(_broadcast_sizes, dims) for dims in from_the_right]
+    return tuple(reversed(sizes))
 
 
 def _broadcast_sizes(a: Dim, b: Dim) -> Dim:
@@ -87,26 +105,33 @@ def _broadcast_sizes(a: Dim, b: Dim) -> Dim:
         return b
     if at_most(1, a) and at_most(1, b):
         return compute("Max", a, b)
-    return compute("Where", compute("Equal", a, 1), b, a)  # an empty axis wins over one of size 1
+    return compute("Where", compute("Equal", a, 1), b, a)  # An empty axis wins over one of size 1.
 
 
 def _elementwise(call: Call) -> list[Shape]:
-    return [broadcast(*(call.shape(index) for index in range(len(call.facts)) if call.facts[index] is not None))]
+    shapes = [call.shape(index) for index, fact in enumerate(call.facts) if fact is not None]
+    return [broadcast(*shapes)]
 
 
-def _sliding(call: Call) -> list[Shape]:
-    node, (batch, channels, *sides) = call.node, call.shape()
-    kernel = attribute(node, "kernel_shape") or call.shape(1)[2:]
-    ones = [1] * len(sides)
-    pads, mode = attribute(node, "pads", [0] * 2 * len(sides)), attribute(node, "auto_pad", "NOTSET")
+def _convolution_or_pool(call: Call) -> list[Shape]:
+    node = call.node
+    batch, channels, *sides = call.shape()
     if attribute(node, "ceil_mode"):
         raise Unknown
-    result = [batch, call.shape(1)[0] if node.op_type == "Conv" else channels]
+    kernel = attribute(node, "kernel_shape") or call.shape(1)[2:]
+    strides = attribute(node, "strides", [1] * len(sides))
+    dilations = attribute(node, "dilations", [1] * len(sides))
+    pads = attribute(node, "pads", [0, 0] * len(sides))
+    pads_to_same_size = attribute(node, "auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+    if node.op_type == "Conv":
+        channels = call.shape(1)[0]
+    result = [batch, channels]
     for index, side in enumerate(sides):
-        stride, dilation = attribute(node, "strides", ones)[index], attribute(node, "dilations", ones)[index]
-        slack = 0 if "SAME" in mode else pads[index] + pads[index + len(sides)] - dilation * (kernel[index] - 1)
-        require_at_most(1, side + slack)
-        result.append((side + (slack + stride - 1)) // stride)
+        # At a stride of 1, the output would be longer than the input by `growth`.
+        padding = pads[index] + pads[index + len(sides)]
+        growth = 0 if pads_to_same_size else padding - dilations[index] * (kernel[index] - 1)
+        require_at_most(1, side + growth)
+        result.append((side + (growth + strides[index] - 1)) // strides[index])
     return [tuple(result)] * len(node.outputs)
 
 
@@ -131,22 +156,26 @@ def _flatten(call: Call) -> list[Shape]:
 
 
 def _concat(call: Call) -> list[Shape]:
-    columns = list(zip(*(call.shape(index) for index in range(len(call.facts))), strict=True))
-    axis = attribute(call.node, "axis") % len(columns)
-    may_be_empty = not all(at_most(1, dim) for dims in columns for dim in dims)
-    for dims in columns[:axis] + columns[axis + 1 :]:
-        if may_be_empty and len(set(dims)) > 1:  # ONNX Runtime skips an empty part, whatever its other sizes
+    shapes = [call.shape(index) for index in range(len(call.facts))]
+    sizes_by_axis = list(zip(*shapes, strict=True))
+    axis = attribute(call.node, "axis") % len(sizes_by_axis)
+    may_be_empty = not all(at_most(1, size) for shape in shapes for size in shape)
+    for sizes in sizes_by_axis[:axis] + sizes_by_axis[axis + 1 :]:
+        if may_be_empty and len(set(sizes)) > 1:  # ONNX Runtime skips an empty part, whatever its other sizes are.
             raise Unknown
-        for dim in dims:
-            require_equal(dim, dims[0])
-    return [tuple(sum(dims) if index == axis else dims[0] for index, dims in enumerate(columns))]
+        for size in sizes:
+            require_equal(size, sizes[0])
+    return [(*shapes[0][:axis], sum(sizes_by_axis[axis]), *shapes[0][axis + 1 :])]
 
 
 def _split(call: Call) -> list[Shape]:
-    shape, count = call.shape(), len(call.node.outputs)
+    shape = call.shape()
+    count = len(call.node.outputs)
     axis = attribute(call.node, "axis", 0) % len(shape)
+    # Unless the sizes are given, the parts are equal and the last one takes what is left.
     part = (shape[axis] + (count - 1)) // count
-    sizes = call.numbers(1, [part] * (count - 1) + [shape[axis] - part * (count - 1)])
+    last_part = shape[axis] - part * (count - 1)
+    sizes = call.numbers(1, [part] * (count - 1) + [last_part])
     return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
 
 
@@ -165,7 +194,7 @@ def _slice(call: Call) -> list[Shape]:
 def _backward_length(size: Dim, start: Dim, end: Dim, step: Dim) -> int:
     if not (isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
         raise Unknown
-    if start < -size or end >= ENDLESS:  # runtimes clamp these otherwise than Python does
+    if start < -size or end >= ENDLESS:  # Runtimes and Python clamp these differently.
         raise Unknown
     return len(range(size)[start:end:step])
 
@@ -186,7 +215,9 @@ def _matmul(call: Call) -> list[Shape]:
 
 
 def _range(call: Call) -> list[Shape]:
-    (start,), (limit,), (step,) = (call.numbers(index) for index in range(3))
+    (start,) = call.numbers(0)
+    (limit,) = call.numbers(1)
+    (step,) = call.numbers(2)
     if not isinstance(step, int) or step < 1:
         raise Unknown
     return [(compute("Max", (limit - start + (step - 1)) // step, 0),)]
@@ -195,7 +226,7 @@ def _range(call: Call) -> list[Shape]:
 RULES: dict[str, Callable[[Call], list[Shape]]] = {
     **dict.fromkeys(POINTWISE | {"Equal", "Greater", "Less", "Mod", "Where", "And", "Or", "Xor"}, _elementwise),
     **dict.fromkeys(("LessOrEqual", "GreaterOrEqual"), _elementwise),
-    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _sliding),
+    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _convolution_or_pool),
     "Resize": _resize,
     "Reshape": _reshape,
     "Flatten": _flatten,
