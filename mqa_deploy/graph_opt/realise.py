@@ -1,142 +1,182 @@
-"""Turning a view back into nodes that move as little data as they can."""
+"""Realising a view: turning it back into ONNX nodes that move as little data as they can.
+
+Backends keep feature maps channels-last, so a transpose to or from NHWC next to a convolution is free or cheap. What
+then remains to be done moves whole rows of channels, which is much faster than moving single numbers. MatMul likewise
+reads a transposed operand for free.
+"""
 
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.dims import Dim, at_most, divides, product, remainder
-from mqa_deploy.graph_opt.analysis.view_chains import whole
-from mqa_deploy.graph_opt.analysis.views import Run, View, length, memory_order, strides_of
+from mqa_deploy.graph_opt.analysis.feature_maps import (
+    TO_NCHW,
+    TO_NHWC,
+    feeds_convolutions,
+    feeds_matmul,
+    is_feature_map,
+)
+from mqa_deploy.graph_opt.analysis.runs import Run, length, memory_order, strides_of
+from mqa_deploy.graph_opt.analysis.views import View
 from mqa_deploy.graph_opt.editor import Editor
-from mqa_deploy.graph_opt.nodes import POINTWISE, Declined, only_reader, op_of, operands
+from mqa_deploy.graph_opt.movement import Movement
+from mqa_deploy.graph_opt.nodes import Declined, inverse_permutation, swap_last_axes
 
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 MAX_RANK = 8  # TensorRT's limit
-SPATIAL_OPS = frozenset({"Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "BatchNormalization"})
-KEEPS_LAYOUT = POINTWISE | {"Concat", "Pad", "Slice", "Split"}
 
 
 def realise(editor: Editor, view: View, replacing: ir.Value | None = None) -> ir.Value:
-    """At most one cut and one reordering, shaped to suit whoever reads `replacing`.
+    """Add the nodes that `plan` chooses, and return the tensor that holds the view."""
+    return plan(editor, view, replacing).build(editor)
 
-    Backends keep feature maps channels-last, so a transpose to or from NHWC there is free or cheap, and what remains
-    moves whole rows of channels rather than single numbers. MatMul reads a transposed operand for free.
+
+def plan(editor: Editor, view: View, replacing: ir.Value | None = None) -> Movement:
+    """Choose the nodes for a view, to suit the readers of `replacing`. This does not change the graph.
+
+    Apart from the cheap transposes and the view's crops, there is at most one cut and one reordering.
     """
-    if view.is_reordered and _axis_order(view) is None:
+    start = Movement(view.source, view.source_shape)
+    if view.is_reordered and _source_axes(view) is None:
         rank = len(view.axes)
-        if replacing and rank == 4 and feeds_convolutions(editor, replacing) and _holds_rows(editor, view, 1):
-            return editor.transpose(realise(editor, view.transpose(TO_NHWC)), TO_NCHW)
-        if replacing and rank > 1 and feeds_matmul(replacing) and _holds_rows(editor, view, rank - 2):
-            return editor.transpose(realise(editor, view.swap_last()), [*range(rank - 2), rank - 1, rank - 2])
-        if is_feature_map(editor, view.source) and view.runs[-1].stride == strides_of(view.source_shape)[1]:
-            nhwc = editor.transpose(view.source, TO_NHWC)
-            view = view.over(whole(editor, nhwc).transpose(TO_NCHW))
-    value = _move_axes(editor, view) or _move_runs(editor, view)
-    cuts, margins = {}, {}
-    for axis, (runs, crop) in enumerate(zip(view.axes, view.crops, strict=True)):
-        if crop and at_most(0, crop.start) and at_most(crop.start + crop.size, length(runs)):
-            cuts[axis] = (crop.start, crop.size)
-        elif crop:
-            margins[axis] = (0 - crop.start, crop.start + crop.size - length(runs))
-    return editor.pad(editor.slice(value, cuts), margins)
+        if replacing is not None:
+            if rank == 4 and feeds_convolutions(editor, replacing) and _is_contiguous(editor, view, axis=1):
+                return plan(editor, view.transpose(TO_NHWC)).transpose(TO_NCHW)
+            if rank > 1 and feeds_matmul(replacing) and _is_contiguous(editor, view, axis=rank - 2):
+                return plan(editor, view.swap_last()).transpose(swap_last_axes(rank))
+        if is_feature_map(editor, view.source) and view.runs[-1].stride == _channel_stride(view):
+            # The view ends in the channels, so go channels-last first and restate the view on that tensor.
+            start = start.transpose(TO_NHWC)
+            view = view.over(View.of(view.source, start.shape).transpose(TO_NCHW))
+    source_axes = _source_axes(view)
+    if source_axes is None:
+        return _apply_crops(_move_runs(start, view), view)
+    return _apply_crops(_move_axes(start, view, source_axes), view)
 
 
-def is_feature_map(editor: Editor, value: ir.Value, depth: int = 8) -> bool:
-    """Whether a tensor is an NCHW map that comes from convolutions."""
-    node = value.producer()
-    if len(editor.shapes[value].shape or ()) != 4 or depth == 0:
-        return False
-    if node is None or op_of(node) not in KEEPS_LAYOUT:
-        return op_of(node) in SPATIAL_OPS
-    return any(is_feature_map(editor, source, depth - 1) for source in operands(node))
+def _channel_stride(view: View) -> Dim:
+    return strides_of(view.source_shape)[1]
 
 
-def feeds_convolutions(editor: Editor, value: ir.Value, depth: int = 3) -> bool:
-    return depth > 0 and any(
-        op_of(node) in SPATIAL_OPS
-        or (
-            op_of(node) in KEEPS_LAYOUT
-            and (is_feature_map(editor, node.outputs[0]) or feeds_convolutions(editor, node.outputs[0], depth - 1))
-        )
-        for node in value.consumers()
-    )
+def _is_contiguous(editor: Editor, view: View, axis: int) -> bool:
+    """Whether an axis's innermost run is contiguous in the backend's memory. In a feature map, the channels are."""
+    contiguous_stride = _channel_stride(view) if is_feature_map(editor, view.source) else 1
+    runs = view.axes[axis]
+    return len(runs) > 0 and runs[-1].stride == contiguous_stride
 
 
-def feeds_matmul(value: ir.Value) -> bool:
-    return op_of(only_reader(value)) == "MatMul"
+def _apply_crops(movement: Movement, view: View) -> Movement:
+    ranges = {}
+    margins = {}
+    for axis, crop in enumerate(view.crops):
+        if crop is None:
+            continue
+        size = length(view.axes[axis])
+        if crop.lies_within(size):
+            ranges[axis] = (crop.start, crop.size)
+        else:
+            margins[axis] = (0 - crop.start, crop.end - size)
+    return movement.slice(ranges).pad(margins)
 
 
-def _holds_rows(editor: Editor, view: View, axis: int) -> bool:
-    """Whether an axis ends in what is contiguous in the backend's memory: channels, for a feature map."""
-    row_stride = strides_of(view.source_shape)[1] if is_feature_map(editor, view.source) else 1
-    return bool(view.axes[axis]) and view.axes[axis][-1].stride == row_stride
+# The simple case: the view only cuts and reorders the source's own axes.
 
 
-def _axis_order(view: View) -> list[int] | None:
-    """For a view that only cuts and reorders the source's own axes: which of them each of its axes is."""
-    if len(view.axes) != len(view.source_shape) or any(len(runs) > 1 for runs in view.axes):
+def _source_axes(view: View) -> list[int] | None:
+    """For each axis of the view, the source's axis that it comes from. None if the view is not that simple."""
+    rank = len(view.source_shape)
+    if len(view.axes) != rank or any(len(runs) > 1 for runs in view.axes):
         return None
-    places = strides_of(view.source_shape)
-    free, order = list(range(len(places))), {}
+    strides = strides_of(view.source_shape)
+    unused = list(range(rank))
+    found = {}
     for axis, runs in enumerate(view.axes):
-        for size, stride in runs:
-            index = next((i for i in free if places[i] == stride and view.source_shape[i] != 1), None)
-            if index is None or not at_most(_start(view, index) + size, view.source_shape[index]):
-                return None
-            order[axis] = index
-            free.remove(index)
-    return [order[axis] if axis in order else free.pop(0) for axis in range(len(places))]
+        if not runs:
+            continue
+        (run,) = runs
+        index = next((i for i in unused if strides[i] == run.stride and view.source_shape[i] != 1), None)
+        if index is None or not at_most(view.start_on(index) + run.size, view.source_shape[index]):
+            return None
+        found[axis] = index
+        unused.remove(index)
+    # Axes of size 1 take the source's remaining axes, in order.
+    return [found[axis] if axis in found else unused.pop(0) for axis in range(rank)]
 
 
-def _start(view: View, index: int) -> Dim:
-    return remainder(view.offset // strides_of(view.source_shape)[index], view.source_shape[index])
+def _move_axes(start: Movement, view: View, source_axes: list[int]) -> Movement:
+    shape = view.uncropped_shape
+    cut = start.slice({index: (view.start_on(index), size) for index, size in zip(source_axes, shape, strict=True)})
+    return cut.transpose(source_axes) if view.is_reordered else cut.reshape(shape)
 
 
-def _move_axes(editor: Editor, view: View) -> ir.Value | None:
-    order = _axis_order(view)
-    if order is None:
-        return None
-    cuts = {index: (_start(view, index), length(runs)) for index, runs in zip(order, view.axes, strict=True)}
-    value = editor.slice(view.source, cuts)
-    return editor.transpose(value, order) if view.is_reordered else editor.reshape(value, tuple(map(length, view.axes)))
+# The general case, in which each run of the view becomes an axis of its own for a while.
 
 
-def _move_runs(editor: Editor, view: View) -> ir.Value:
-    """Reshape the source to one axis for each run, then cut, transpose, repeat and reshape."""
-    runs = view.runs
-    real = [run for run in runs if run.stride != 0]
-    in_memory = [real[index] for index in memory_order(real)]
+def _move_runs(start: Movement, view: View) -> Movement:
+    """For the windows in views.py, this reshapes to (2, 2, 2, 2), transposes by (0, 2, 1, 3) and reshapes to (4, 4)."""
+    moving = [run for run in view.runs if not run.is_repeat]
+    in_memory = _runs_in_memory(moving)
+    if max(len(in_memory), len(view.runs)) > MAX_RANK:
+        raise Declined(f"the view needs more than {MAX_RANK} axes")
+    extents, ranges = _axes_for_runs(view, in_memory)
+    if _is_one_transpose(view):
+        return _reshape_then_transpose(start, view)
+
+    movement = start
+    skips_elements = length(moving) != product(view.source_shape)
+    if view.is_reordered or skips_elements:
+        movement = movement.reshape(extents).slice(ranges).transpose(_view_order(moving, in_memory))
+    if any(run.is_repeat for run in view.runs):
+        movement = _expand_repeats(movement, view)
+    return movement.reshape(view.uncropped_shape)
+
+
+def _runs_in_memory(runs: list[Run]) -> list[Run]:
+    """The runs by falling stride. If the last one skips elements, a run of one element is added to stand for them."""
+    in_memory = [runs[index] for index in memory_order(runs)]
     if not in_memory or in_memory[-1].stride != 1:
         in_memory.append(Run(1, 1))
-    if max(len(in_memory), len(runs)) > MAX_RANK:
-        raise Declined(f"the view needs more than {MAX_RANK} axes")
-    extents, cuts = [], {}
-    outer = product(view.source_shape)
+    return in_memory
+
+
+def _axes_for_runs(view: View, in_memory: list[Run]) -> tuple[list[Dim], dict[int, tuple[Dim, Dim]]]:
+    """A shape for the source with one axis for each run, and the (start, size) that the run takes of that axis."""
+    extents = []
+    ranges = {}
+    span = product(view.source_shape)  # The number of elements in this axis and those inside it.
     for axis, (size, stride) in enumerate(in_memory):
-        start = remainder(view.offset, outer) // stride
-        if not divides(stride, outer) or not at_most(start + size, outer // stride):
+        first = remainder(view.offset, span) // stride
+        if not divides(stride, span) or not at_most(first + size, span // stride):
             raise Declined("the strides do not tile the source")
-        extents.append(outer // stride)
-        cuts[axis], outer = (start, size), stride
-    value, shape = view.source, tuple(map(length, view.axes))
-    if (
-        view.is_reordered
-        and len(real) == len(runs)
-        and all(len(axis) < 2 for axis in view.axes)
-        and replace(view, crops=()).is_whole
-    ):
-        # One transpose at the result's own rank is what backends absorb into their attention kernels.
-        single, longer = ([i for i, axis in enumerate(view.axes) if len(axis) == count] for count in (0, 1))
-        order = single + [longer[index] for index in memory_order([view.axes[i][0] for i in longer])]
-        return editor.transpose(
-            editor.reshape(value, [shape[i] for i in order]), [order.index(i) for i in range(len(shape))]
-        )
-    if view.is_reordered or length(real) != product(view.source_shape):
-        value = editor.slice(editor.reshape(value, extents), cuts)
-        value = editor.transpose(value, [in_memory.index(run) for run in real] + [*range(len(real), len(in_memory))])
-    if len(real) < len(runs):
-        per_axis = all(len({run.stride == 0 for run in axis}) < 2 for axis in view.axes)
-        groups = view.axes if per_axis else [(run,) for run in runs]
-        value = editor.reshape(value, [length(run for run in group if run.stride != 0) for group in groups])
-        value = editor.op("Expand", value, editor.sizes([length(group) for group in groups]))
-    return editor.reshape(value, shape)
+        extents.append(span // stride)
+        ranges[axis] = (first, size)
+        span = stride
+    return extents, ranges
+
+
+def _view_order(moving: list[Run], in_memory: list[Run]) -> list[int]:
+    """The permutation from memory order to the view's order. The run that `_runs_in_memory` added stays last."""
+    return [in_memory.index(run) for run in moving] + list(range(len(moving), len(in_memory)))
+
+
+def _is_one_transpose(view: View) -> bool:
+    """Whether the view reorders all of its source and has at most one run for each axis."""
+    return view.is_reordered and all(len(runs) <= 1 for runs in view.axes) and replace(view, crops=()).is_whole
+
+
+def _reshape_then_transpose(start: Movement, view: View) -> Movement:
+    """Backends absorb a transpose into their attention kernels if it comes last, with no reshape after it."""
+    axes_of_one = [axis for axis, runs in enumerate(view.axes) if not runs]
+    longer_axes = [axis for axis, runs in enumerate(view.axes) if runs]
+    by_stride = memory_order([view.axes[axis][0] for axis in longer_axes])
+    order = axes_of_one + [longer_axes[index] for index in by_stride]
+    shape = view.uncropped_shape
+    return start.reshape([shape[axis] for axis in order]).transpose(inverse_permutation(order))
+
+
+def _expand_repeats(movement: Movement, view: View) -> Movement:
+    """Expand grows only axes of size 1. So if an axis mixes repeats with other runs, every run gets its own axis."""
+    is_mixed = any(len({run.is_repeat for run in runs}) > 1 for runs in view.axes)
+    axes = [(run,) for run in view.runs] if is_mixed else view.axes
+    without_repeats = [length(run for run in runs if not run.is_repeat) for runs in axes]
+    return movement.reshape(without_repeats).expand([length(runs) for runs in axes])

@@ -19,7 +19,7 @@ from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
-from mqa_deploy.graph_opt.report import gflops
+from mqa_deploy.graph_opt.flops import gflops
 from mqa_deploy.measure.val import validate
 from mqa_deploy.models.graft import Grafted, Plan, graft
 from mqa_deploy.models.guards import SETTINGS_TO_REPEAT

@@ -12,11 +12,11 @@ from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import INPUT, Manifest
 from mqa_deploy.core.onnx_files import metadata_of, write_manifest
+from mqa_deploy.graph_opt.analysis.feature_maps import TO_NCHW
 from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import op_of, operand
 from mqa_deploy.graph_opt.pipeline import rewrite
-from mqa_deploy.graph_opt.realise import TO_NCHW
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
 from mqa_deploy.runtime.tasks.detect import BOXES, DETECT, LOGITS
 from mqa_deploy.runtime.ultralytics_layout import (

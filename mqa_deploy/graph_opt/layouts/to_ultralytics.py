@@ -10,12 +10,12 @@ from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import INPUT, Manifest, canvas_text
+from mqa_deploy.graph_opt.analysis.feature_maps import TO_NHWC
 from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import only_reader, op_of
 from mqa_deploy.graph_opt.passes import fold_views
 from mqa_deploy.graph_opt.pipeline import rewrite
-from mqa_deploy.graph_opt.realise import TO_NHWC
 from mqa_deploy.runtime.letterbox import common_canvases
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
 from mqa_deploy.runtime.tasks.detect import DETECT

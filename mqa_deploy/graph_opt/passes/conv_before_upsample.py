@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Projection, concat_parts
+from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import Declined, attribute, constant, made_by, only_reader, operand, optional
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:
     conv = Projection.at(node)
-    parts = concat_parts(editor, conv) if conv else []
+    parts = conv.input_parts(editor) if conv else []
     index = next((i for i, (value, _) in enumerate(parts) if made_by(value, "Resize")), None)
     if conv is None or index is None:
         return False

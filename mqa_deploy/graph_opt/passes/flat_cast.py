@@ -9,9 +9,9 @@ its channels-last convolution.
 
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.feature_maps import TO_NCHW, feeds_convolutions
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined, attribute, only_reader, op_of, operand
-from mqa_deploy.graph_opt.realise import TO_NCHW, feeds_convolutions
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:

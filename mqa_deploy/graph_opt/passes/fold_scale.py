@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Projection, channels_read
+from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import Declined, scaling
 
 
@@ -26,10 +26,10 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
     if projection is None or len(value.consumers()) > 1 or value.is_graph_output():
         return False
     axis = projection.channel_axis(editor)
-    rows = channels_read(view, axis)
+    rows = view.channels_read(axis)
     for leaf in leaves(view.source):
         other = trace(editor, leaf).view
-        if leaf is not value and (other.source is not view.source or np.isin(channels_read(other, axis), rows).any()):
+        if leaf is not value and (other.source is not view.source or np.isin(other.channels_read(axis), rows).any()):
             raise Declined("the same channels are also used unscaled")
     gain = np.ones(len(projection.bias), np.float32)
     gain[rows] = factor

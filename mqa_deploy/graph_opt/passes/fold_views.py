@@ -8,10 +8,17 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.analysis.view_chains import apply, is_view_of, trace, whole
+from mqa_deploy.graph_opt.analysis.feature_maps import (
+    TO_NCHW,
+    TO_NHWC,
+    feeds_convolutions,
+    feeds_matmul,
+    is_feature_map,
+)
+from mqa_deploy.graph_opt.analysis.view_chains import extend, is_view_of, trace, whole
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import RESHAPES, VIEW_OPS, Declined, attribute, made_by, only_reader, op_of, operand
-from mqa_deploy.graph_opt.realise import TO_NCHW, TO_NHWC, feeds_convolutions, feeds_matmul, is_feature_map, realise
+from mqa_deploy.graph_opt.realise import realise
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:
@@ -20,7 +27,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
         return False
     view, before, _ = trace(editor, value, shared=False)
     if made_by(view.source, *VIEW_OPS) and only_reader(view.source) and len(before) < 2:
-        apply(editor, trace(editor, operand(node), shared=False).view, value)  # raises the reason why they stay apart
+        extend(editor, trace(editor, operand(node), shared=False).view, value)  # raises the reason why they stay apart
     if not before:
         return False
     result = realise(editor, view, value)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Projection
+from mqa_deploy.graph_opt.layers.projection import Projection
 
 # Narrower ones are left as convolutions anyway.
 MIN_CHANNELS = 256

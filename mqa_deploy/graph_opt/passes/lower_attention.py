@@ -10,7 +10,7 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from mqa_deploy.graph_opt.analysis.attention import Attention, match_attention, result_view
+from mqa_deploy.graph_opt.analysis.attention import Attention, match_attention
 from mqa_deploy.graph_opt.analysis.dims import Dim, at_most, divides, product
 from mqa_deploy.graph_opt.analysis.view_chains import whole
 from mqa_deploy.graph_opt.analysis.views import View
@@ -25,9 +25,9 @@ def _rewrite(editor: Editor, node: ir.Node, for_tensorrt: bool) -> bool:
     if attention is None:
         return False
     # TensorRT fuses a bias only where each head is a batch entry of its own, and never fuses a batch of one.
-    is_alone = for_tensorrt and product(attention.batch) == attention.group
-    folds_heads = attention.group != 1 and not attention.biases and not is_alone
-    heads = attention.group if folds_heads else (attention.batch or (1,))[-1]
+    is_alone = for_tensorrt and product(attention.batch) == attention.heads_per_key
+    folds_heads = attention.heads_per_key != 1 and not attention.biases and not is_alone
+    heads = attention.heads_per_key if folds_heads else (attention.batch or (1,))[-1]
     groups = product(attention.batch) // heads
 
     def four_axes(view: View) -> View:
@@ -61,6 +61,13 @@ def _rewrite(editor: Editor, node: ir.Node, for_tensorrt: bool) -> bool:
         result = result.transpose(SWAP_HEADS_AND_TOKENS)
     editor.replace(attention.output, realise(editor, result_view(editor, attention, result)))
     return True
+
+
+def result_view(editor: Editor, attention: Attention, result: View) -> View:
+    shape = editor.shape(attention.output)
+    if attention.output_is_transposed:
+        return result.reshape((*shape[:-2], shape[-1], shape[-2])).swap_last()
+    return result.reshape(shape)
 
 
 def _heads_among_rows(attention: Attention) -> Dim:

@@ -14,7 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Activation, Projection
+from mqa_deploy.graph_opt.layers.activation import Activation
+from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import POINTWISE, Declined, attribute, op_of, operands
 
 

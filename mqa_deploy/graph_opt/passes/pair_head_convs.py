@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace, whole
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Activation, Projection
+from mqa_deploy.graph_opt.layers.activation import Activation
+from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import POINTWISE, VIEW_OPS, Declined, made_by, only_reader, op_of
 from mqa_deploy.graph_opt.realise import realise
 

@@ -7,13 +7,13 @@ After:  Conv(Concat(b, f), [Wb + Wm, Wm])
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Projection, concat_parts, conv_of_parts
+from mqa_deploy.graph_opt.layers.projection import InputPart, Projection
 from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, operands
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:
     conv = Projection.at(node)
-    parts = concat_parts(editor, conv) if conv else []
+    parts = conv.input_parts(editor) if conv else []
     values = [value for value, _ in parts]
     for index, (total, weight) in enumerate(parts):
         add = made_by(total, "Add")
@@ -25,9 +25,9 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
         branch = operands(add)[add.inputs[0] is skip]
         if not editor.shape(branch) == editor.shape(skip) == editor.shape(total):
             raise Declined("the addition broadcasts")
-        parts[index] = (branch, weight)
-        parts[values.index(skip)] = (skip, parts[values.index(skip)][1] + weight)
-        editor.replace(conv.output, conv_of_parts(editor, conv, parts))
+        parts[index] = InputPart(branch, weight)
+        parts[values.index(skip)] = InputPart(skip, parts[values.index(skip)][1] + weight)
+        editor.replace(conv.output, conv.apply_to_parts(editor, parts))
         return True
     return False
 

@@ -8,8 +8,8 @@ Feature maps lose their Shape readers, which would otherwise block the other pas
 
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.contents import is_fixed
 from mqa_deploy.graph_opt.analysis.dims import ARITHMETIC, Sym, at_most
-from mqa_deploy.graph_opt.analysis.shapes import is_fixed
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import VIEW_OPS, Declined, constant, op_of, operand, operands
 

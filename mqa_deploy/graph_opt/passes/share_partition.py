@@ -9,8 +9,9 @@ TensorRT makes one kernel of all that lies between the projections and the atten
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.attention import match_attention
+from mqa_deploy.graph_opt.analysis.runs import Run, coalesce
 from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace, whole
-from mqa_deploy.graph_opt.analysis.views import Run, View, coalesce
+from mqa_deploy.graph_opt.analysis.views import View
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined
 from mqa_deploy.graph_opt.realise import realise
@@ -44,7 +45,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
 
 def _channel_axis(keys: View) -> int:
     """The source's axis that the features come from."""
-    found = {index for axis, index, _ in keys.runs_by_source_axis() if axis == len(keys.axes) - 1}
+    found = {index for axis, index, _ in keys.placed_runs() if axis == len(keys.axes) - 1}
     if len(found) != 1 or (axis := found.pop()) is None:
         raise Declined("the features do not come from one channel axis")
     return axis
@@ -53,7 +54,7 @@ def _channel_axis(keys: View) -> int:
 def _token_view(keys: View, channel_axis: int, joined: View) -> View:
     """`joined` as [tokens, channels], with the tokens in the order in which the keys have them."""
     tokens = []
-    for _, index, run in keys.runs_by_source_axis():
+    for _, index, run in keys.placed_runs():
         if index is not None and index < channel_axis:
             channels, before = joined.shape[channel_axis], keys.source_shape[channel_axis]
             tokens.append(Run(run.size, run.stride // before * channels))

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Projection, channels_read
+from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import Declined, attribute, op_of, operand, operands
 
 
@@ -26,7 +26,7 @@ def _rewrite(editor: Editor, node: ir.Node) -> bool:
     for leaf in leaves(source):
         view = trace(editor, leaf).view
         if view.source is source and view.only_cuts(1):
-            channels[leaf] = channels_read(view, 1).tolist()
+            channels[leaf] = view.channels_read(1).tolist()
     if not any(output in channels for output in node.outputs):
         return False
     parts = sorted(channels, key=channels.__getitem__)

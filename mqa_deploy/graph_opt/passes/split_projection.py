@@ -12,10 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.dims import remainder
+from mqa_deploy.graph_opt.analysis.runs import Run, coalesce, strides_of
 from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace
-from mqa_deploy.graph_opt.analysis.views import Run, View, coalesce, strides_of
+from mqa_deploy.graph_opt.analysis.views import View
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import PROJECTIONS, Activation, Projection, channels_read
+from mqa_deploy.graph_opt.layers.activation import Activation
+from mqa_deploy.graph_opt.layers.projection import PROJECTIONS, Projection
 from mqa_deploy.graph_opt.nodes import Declined
 from mqa_deploy.graph_opt.realise import realise
 
@@ -30,7 +32,7 @@ def _rewrite(editor: Editor, node: ir.Node, views_too: bool) -> bool:
         return False
     if not views_too and not all(view.only_cuts(axis) for view in readers.values()):
         return False
-    rows = {leaf: tuple(channels_read(view, axis)) for leaf, view in readers.items()}
+    rows = {leaf: tuple(view.channels_read(axis)) for leaf, view in readers.items()}
     parts = list(dict.fromkeys(rows.values()))
     if len(parts) == 1:
         return False
@@ -50,7 +52,7 @@ def _on_part(editor: Editor, view: View, part: ir.Value, channel_axis: int) -> V
     old, new = strides_of(view.source_shape), strides_of(editor.shape(part))
     channels_left = editor.shape(part)[channel_axis]
     axes: list[list[Run]] = [[] for _ in view.axes]
-    for axis, index, run in view.runs_by_source_axis():
+    for axis, index, run in view.placed_runs():
         if index == channel_axis:
             channels_left = channels_left // run.size
             run = Run(run.size, channels_left * new[channel_axis])

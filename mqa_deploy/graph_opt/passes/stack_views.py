@@ -9,8 +9,8 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.dims import at_most
+from mqa_deploy.graph_opt.analysis.runs import Run, coalesce
 from mqa_deploy.graph_opt.analysis.view_chains import trace
-from mqa_deploy.graph_opt.analysis.views import Run, coalesce
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined, attribute, operands
 from mqa_deploy.graph_opt.realise import realise

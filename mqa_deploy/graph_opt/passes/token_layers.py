@@ -14,9 +14,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.dims import at_most
-from mqa_deploy.graph_opt.analysis.view_chains import apply, is_view_of, trace, whole
+from mqa_deploy.graph_opt.analysis.feature_maps import feeds_convolutions
+from mqa_deploy.graph_opt.analysis.view_chains import extend, is_view_of, trace, whole
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import PROJECTIONS, Activation, Projection
+from mqa_deploy.graph_opt.layers.activation import Activation
+from mqa_deploy.graph_opt.layers.projection import PROJECTIONS, Projection
 from mqa_deploy.graph_opt.nodes import (
     POINTWISE,
     RESHAPES,
@@ -29,7 +31,7 @@ from mqa_deploy.graph_opt.nodes import (
     operand,
     operands,
 )
-from mqa_deploy.graph_opt.realise import feeds_convolutions, realise
+from mqa_deploy.graph_opt.realise import realise
 
 
 class Layer(NamedTuple):
@@ -175,7 +177,7 @@ def _move(editor: Editor, output: ir.Value, axis: int, axis_is_input: bool) -> M
     if node is None:
         return None
     try:
-        view = apply(editor, whole(editor, operand(node)), output)
+        view = extend(editor, whole(editor, operand(node)), output)
     except Declined:
         return None
     pairs = [(view.source_axis(index), index) for index in range(len(view.axes))]

@@ -6,10 +6,11 @@ After:  Concat(map1 as NHWC, map2 as NHWC, ...)
 
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.feature_maps import is_feature_map
 from mqa_deploy.graph_opt.analysis.view_chains import trace
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.nodes import Declined, attribute, made_by, only_reader, operand, operands
-from mqa_deploy.graph_opt.realise import is_feature_map, realise
+from mqa_deploy.graph_opt.realise import realise
 
 
 def _rewrite(editor: Editor, node: ir.Node) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.layers import Projection
+from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import Declined, attribute, constant, made_by, only_reader, operand, operands, optional
 
 

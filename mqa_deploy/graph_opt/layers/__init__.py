@@ -1,0 +1,1 @@
+"""Layers that passes take apart and put together again. Each may be several ONNX nodes."""
