@@ -31,6 +31,13 @@ def realise(editor: Editor, view: View, replacing: ir.Value | None = None) -> ir
     return plan(editor, view, replacing).build(editor)
 
 
+def replace_with_views(editor: Editor, views: dict[ir.Value, View]) -> None:
+    """Replace each tensor by its view. All are built first, so that none is replaced if one is declined."""
+    results = {old: realise(editor, view, replacing=old) for old, view in views.items()}
+    for old, new in results.items():
+        editor.replace(old, new)
+
+
 def plan(editor: Editor, view: View, replacing: ir.Value | None = None) -> Movement:
     """Choose the nodes for a view, to suit the readers of `replacing`. This does not change the graph.
 

@@ -24,11 +24,11 @@ def test_inputs_outputs_and_metadata_are_kept(target):
 
 
 def test_a_wrong_pass_is_caught_and_placed(monkeypatch):
-    def sabotage(editor, node):
+    def use_the_wrong_axis(editor, node):
         editor.replace(node.outputs[0], editor.op("Softmax", node.inputs[0], axis=-2))
-        return True
 
-    monkeypatch.setattr("mqa_deploy.targets.cpu.passes.PASSES", (Pass("wrong", {"Softmax"}, sabotage),))
+    wrong = Pass("wrong", {"Softmax"}, match=lambda _, node: node, rewrite=use_the_wrong_axis)
+    monkeypatch.setattr("mqa_deploy.targets.cpu.passes.PASSES", (wrong,))
     with pytest.raises(DeployError, match=r"differs from its input.*first at /2/Softmax"):
         optimize(to_onnx(randomised(between_convs(MultiQuery())), SHAPE), "cpu")
 

@@ -1,1 +1,4 @@
-"""ONNX -> ONNX rewrites, one to a file. targets.py says which of them each target gets."""
+"""ONNX -> ONNX rewrites, one to a file. Each has a `match` and a `rewrite`, which `editor.Pass` describes.
+
+Each target lists the passes that it wants in its own passes.py.
+"""

@@ -3,26 +3,45 @@
 Before: Concat(x, MaxPool(x), MaxPool(MaxPool(x)), ...)
 After:  the same Concat on [batch, channels, pixels], reshaped back
 
-TensorRT has a feature map's producers write straight into a Concat. Its pooling kernel cannot, so each part would get
-a copying kernel of its own.
+TensorRT lets the layers before a Concat of feature maps write straight into its result. Its pooling kernel cannot do
+that, so each part would get a copying kernel of its own.
+
+Preconditions:
+- At least two of the parts are made by pooling.
+- They are NCHW maps, joined on their channels.
 """
+
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from mqa_deploy.graph_opt.analysis.dims import product
+from mqa_deploy.graph_opt.analysis.feature_maps import joins_channels
 from mqa_deploy.graph_opt.editor import Editor, Pass
-from mqa_deploy.graph_opt.nodes import Declined, attribute, made_by, operands
+from mqa_deploy.graph_opt.nodes import Declined, made_by, operands
 
 
-def _rewrite(editor: Editor, node: ir.Node) -> bool:
+class PooledMaps(NamedTuple):
+    parts: list[ir.Value]
+    joined: ir.Value
+
+
+def match(editor: Editor, node: ir.Node) -> PooledMaps | None:
     parts = operands(node)
-    if sum(bool(made_by(part, "MaxPool", "AveragePool")) for part in parts) < 2:
-        return False
-    shape = editor.shape(node.outputs[0])
-    if len(shape) != 4 or attribute(node, "axis") % 4 != 1:
+    pooled = [part for part in parts if made_by(part, "MaxPool", "AveragePool")]
+    if len(pooled) < 2:
+        return None
+    joined = node.outputs[0]
+    if len(editor.shape(joined)) != 4 or not joins_channels(node):
         raise Declined("the maps are not joined on their channels")
-    flat = [editor.reshape(part, (*editor.shape(part)[:2], shape[2] * shape[3])) for part in parts]
-    editor.replace(node.outputs[0], editor.reshape(editor.concat(flat, 1), shape))
-    return True
+    return PooledMaps(parts, joined)
 
 
-PASS = Pass("concat pools", {"Concat"}, _rewrite)
+def rewrite(editor: Editor, found: PooledMaps) -> None:
+    shape = editor.shape(found.joined)
+    pixels = product(shape[2:])
+    flat_parts = [editor.reshape(part, (*editor.shape(part)[:2], pixels)) for part in found.parts]
+    editor.replace(found.joined, editor.reshape(editor.concat(flat_parts, 1), shape))
+
+
+PASS = Pass("concat pools", {"Concat"}, match, rewrite)

@@ -2,8 +2,15 @@
 
 Before: Add(Reshape(mask), table)
 After:  one constant
+
+Preconditions:
+- Every input of the node is a constant.
+- The result has at most MAX_ELEMENTS elements.
 """
 
+from typing import NamedTuple
+
+import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
@@ -14,16 +21,27 @@ from mqa_deploy.graph_opt.nodes import POINTWISE, VIEW_OPS, Declined, constant, 
 MAX_ELEMENTS = 1 << 24
 
 
-def _rewrite(editor: Editor, node: ir.Node) -> bool:
-    feeds = {value.name or "": constant(value) for value in operands(node)}
-    if any(array is None for array in feeds.values()):
-        return False
+class ConstantNode(NamedTuple):
+    node: ir.Node
+    inputs: dict[str, np.ndarray]
+
+
+def match(editor: Editor, node: ir.Node) -> ConstantNode | None:
+    inputs = {}
+    for value in operands(node):
+        array = constant(value)
+        if array is None:
+            return None
+        inputs[value.name or ""] = array
     if not at_most(product(editor.shape(node.outputs[0])), MAX_ELEMENTS):
         raise Declined("the result would be too large to store")
-    evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets=dict(editor.graph.opset_imports))
-    for value, array in zip(tuple(node.outputs), evaluator.run(None, feeds), strict=True):
+    return ConstantNode(node, inputs)
+
+
+def rewrite(editor: Editor, found: ConstantNode) -> None:
+    evaluator = ReferenceEvaluator(ir.serde.serialize_node(found.node), opsets=dict(editor.graph.opset_imports))
+    for value, array in zip(tuple(found.node.outputs), evaluator.run(None, found.inputs), strict=True):
         editor.replace(value, editor.const(array))
-    return True
 
 
-PASS = Pass("fold constants", POINTWISE | VIEW_OPS | {"Concat"}, _rewrite)
+PASS = Pass("fold constants", POINTWISE | VIEW_OPS | {"Concat"}, match, rewrite)

@@ -1,10 +1,18 @@
 """Fold attention's scale into the weights that make Q.
 
-Before: softmax(Q K' * s), or (Q * s) K', with Q = projection(x)
-After:  softmax(Q K'), with Q's rows of the projection multiplied by s
+Before: view(projection(x)) * s
+After:  view(projection(x)), with the rows of the projection that the view reads multiplied by s
+
+lower_attention leaves the whole scale as one Mul on Q. Any other constant factor on a projection folds the same way.
+
+Preconditions:
+- The factor is one constant number, and adds no axes.
+- The tensor that it multiplies is a view of a projection's output, and has no other reader.
+- Nothing else reads the same channels of the projection.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,31 +20,47 @@ import onnx_ir as ir
 from mqa_deploy.graph_opt.analysis.view_chains import leaves, trace
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.layers.projection import Projection
-from mqa_deploy.graph_opt.nodes import Declined, scaling
+from mqa_deploy.graph_opt.nodes import Declined, only_reader, scaling
 
 
-def _rewrite(editor: Editor, node: ir.Node) -> bool:
-    """Lowering leaves the whole scale as one Mul on Q. Any constant factor on a projection folds the same way."""
-    scaled = scaling(node)
-    if scaled is None or editor.shapes[scaled[0]].shape != editor.shapes[node.outputs[0]].shape:
-        return False
-    value, factor = scaled
-    view = trace(editor, value).view
+class ScaledChannels(NamedTuple):
+    projection: Projection
+    channels: np.ndarray
+    factor: float
+    unscaled: ir.Value
+    scaled: ir.Value
+
+
+def match(editor: Editor, node: ir.Node) -> ScaledChannels | None:
+    multiplied = scaling(node)
+    if multiplied is None:
+        return None
+    unscaled, factor = multiplied
+    scaled = node.outputs[0]
+    if editor.shapes[unscaled].shape != editor.shapes[scaled].shape:
+        return None
+    view = trace(editor, unscaled).view
     projection = Projection.before(view.source)
-    if projection is None or len(value.consumers()) > 1 or value.is_graph_output():
-        return False
+    if projection is None or only_reader(unscaled) is None:
+        return None
     axis = projection.channel_axis(editor)
-    rows = view.channels_read(axis)
-    for leaf in leaves(view.source):
+    channels = view.channels_read(axis)
+    for leaf in leaves(projection.output):
+        if leaf is unscaled:
+            continue
         other = trace(editor, leaf).view
-        if leaf is not value and (other.source is not view.source or np.isin(other.channels_read(axis), rows).any()):
+        if other.source is not projection.output or np.isin(other.channels_read(axis), channels).any():
             raise Declined("the same channels are also used unscaled")
-    gain = np.ones(len(projection.bias), np.float32)
-    gain[rows] = factor
+    return ScaledChannels(projection, channels, factor, unscaled, scaled)
+
+
+def rewrite(editor: Editor, found: ScaledChannels) -> None:
+    projection = found.projection
+    gain = np.ones(projection.out_channels, np.float32)
+    gain[found.channels] = found.factor
     folded = replace(projection, weight=projection.weight * gain[:, None, None, None], bias=projection.bias * gain)
-    editor.replace(node.outputs[0], value)
+    editor.replace(found.scaled, found.unscaled)
     editor.change(projection.output, folded.apply(editor))
-    return True
 
 
-PASS = Pass("fold scale", {"Mul", "Div"}, _rewrite)
+PASS = Pass("fold scale", {"Mul", "Div"}, match, rewrite)

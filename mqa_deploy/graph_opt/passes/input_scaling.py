@@ -3,10 +3,14 @@
 Before: Conv(x[:, ::-1] / 255, W)
 After:  Conv(x, W[:, ::-1] / 255)
 
-An offset is not folded: it would change what the convolution's zero padding means.
+Preconditions:
+- Each step multiplies a map by one number, or permutes its channels with a Gather. An offset is not folded, since it
+  would change what the convolution's zero padding means.
+- Only convolutions read the scaled map, and no step is an output of the graph.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,32 +20,60 @@ from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import Declined, attribute, constant, made_by, op_of, operand, scaling
 
 
-def _rewrite(editor: Editor, node: ir.Node) -> bool:
+class InputStep(NamedTuple):
+    """One step is either a factor or a new order of the channels."""
+
+    input: ir.Value
+    factor: float = 1.0
+    channel_order: np.ndarray | None = None
+
+
+class ScaledInput(NamedTuple):
+    conv: Projection
+    steps: list[InputStep]
+    """The steps before the convolution, from the nearest to the earliest."""
+
+
+def match(editor: Editor, node: ir.Node) -> ScaledInput | None:
     conv = Projection.at(node)
     if conv is None:
-        return False
-    source, weight = conv.input, conv.weight
-    while True:
-        if (scaled := scaling(source.producer())) and len(editor.shape(scaled[0])) == 4:
-            earlier, weight = scaled[0], weight * np.float32(scaled[1])
-        elif (gather := made_by(source, "Gather")) and (order := _channel_order(editor, gather)) is not None:
-            earlier, weight = operand(gather), weight[:, np.argsort(order)]
-        else:
-            break
-        if source.is_graph_output() or (source is conv.input and any(op_of(n) != "Conv" for n in source.consumers())):
-            raise Declined("the scaled input is needed elsewhere anyway")
-        source = earlier
-    if source is conv.input:
-        return False
-    editor.replace(conv.output, replace(conv, weight=weight).apply(editor, source))
-    return True
-
-
-def _channel_order(editor: Editor, gather: ir.Node) -> np.ndarray | None:
-    order, shape = constant(gather.inputs[1]), editor.shape(operand(gather))
-    if order is None or order.shape != shape[1:2] or attribute(gather, "axis", 0) != 1:
         return None
-    return order if sorted(order) == list(range(len(order))) else None
+    only_convs_read_it = all(op_of(reader) == "Conv" for reader in conv.input.consumers())
+    steps = []
+    value = conv.input
+    while step := _step_before(editor, value):
+        if value.is_graph_output() or not only_convs_read_it:
+            raise Declined("the scaled input is needed elsewhere anyway")
+        steps.append(step)
+        value = step.input
+    return ScaledInput(conv, steps) if steps else None
 
 
-PASS = Pass("input scaling", {"Conv"}, _rewrite)
+def _step_before(editor: Editor, value: ir.Value) -> InputStep | None:
+    scaled = scaling(value.producer())
+    if scaled and len(editor.shape(scaled.input)) == 4:
+        return InputStep(scaled.input, factor=scaled.factor)
+    gather = made_by(value, "Gather")
+    if gather and _permutes_channels(editor, gather):
+        return InputStep(operand(gather), channel_order=constant(gather.inputs[1]))
+    return None
+
+
+def _permutes_channels(editor: Editor, gather: ir.Node) -> bool:
+    shape = editor.shape(operand(gather))
+    order = constant(gather.inputs[1])
+    if order is None or order.shape != shape[1:2] or attribute(gather, "axis", 0) != 1:
+        return False
+    return sorted(order) == list(range(len(order)))
+
+
+def rewrite(editor: Editor, found: ScaledInput) -> None:
+    weight = found.conv.weight
+    for step in found.steps:
+        weight = weight * np.float32(step.factor)
+        if step.channel_order is not None:
+            weight = weight[:, np.argsort(step.channel_order)]
+    editor.replace(found.conv.output, replace(found.conv, weight=weight).apply(editor, found.steps[-1].input))
+
+
+PASS = Pass("input scaling", {"Conv"}, match, rewrite)

@@ -1,14 +1,19 @@
-"""Merge sibling convolutions whose outputs are concatenated.
+"""Merge sibling projections whose outputs are concatenated.
 
 Before: Concat(act(Conv(x, W1)), act(Conv(x, W2)))
 After:  act(Conv(x, [W1; W2]))
 
 Other readers of a sibling get a slice, which later passes fold away.
+
+Preconditions:
+- The siblings are next to each other in a Concat along their channels.
+- They read the same tensor, and have the same kernel size, geometry and activation.
+- No pointwise node reads a sibling, since that would need a copy of the slice.
 """
 
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,41 +24,79 @@ from mqa_deploy.graph_opt.layers.projection import Projection
 from mqa_deploy.graph_opt.nodes import POINTWISE, Declined, attribute, op_of, operands
 
 
-def _rewrite(editor: Editor, node: ir.Node) -> bool:
-    axis = attribute(node, "axis") % len(editor.shape(node.outputs[0]))
-    values, merged = operands(node), []
-    for kind, group in groupby(values, lambda value: _kind(editor, value, axis)):
-        siblings = list(group)
-        merged += siblings if len(siblings) == 1 or isinstance(kind, ir.Value) else [_merge(editor, siblings, axis)]
-    if len(merged) == len(values):
-        return False
-    editor.replace(node.outputs[0], editor.concat(merged, axis))
-    return True
+class Sibling(NamedTuple):
+    projection: Projection
+    activation: Activation
 
 
-def _layer(value: ir.Value) -> tuple[Projection | None, Activation]:
+class ConcatOfSiblings(NamedTuple):
+    output: ir.Value
+    axis: int
+    parts: list[ir.Value | list[Sibling]]
+    """The Concat's inputs in order. Those that will be merged are grouped, and the others stay as they are."""
+
+
+def match(editor: Editor, node: ir.Node) -> ConcatOfSiblings | None:
+    output = node.outputs[0]
+    axis = attribute(node, "axis") % len(editor.shape(output))
+    parts: list[ir.Value | list[Sibling]] = []
+    for key, group in groupby(operands(node), lambda value: _merge_key(editor, value, axis)):
+        values = list(group)
+        if key is None or len(values) == 1:
+            parts += values
+            continue
+        if any(op_of(reader) in POINTWISE for value in values for reader in value.consumers()):
+            raise Declined("a sibling is needed as a tensor of its own")
+        parts.append([sibling for value in values if (sibling := _sibling_before(value))])
+    if len(parts) == len(operands(node)):
+        return None
+    return ConcatOfSiblings(output, axis, parts)
+
+
+def _sibling_before(value: ir.Value) -> Sibling | None:
     activation = Activation.before(value)
-    return Projection.before(activation.input), activation
+    projection = Projection.before(activation.input)
+    return Sibling(projection, activation) if projection else None
 
 
-def _kind(editor: Editor, value: ir.Value, axis: int) -> Any:
-    """Equal for values that one projection can make together."""
-    projection, activation = _layer(value)
-    if projection is None or projection.channel_axis(editor) != axis:
-        return value
+def _merge_key(editor: Editor, value: ir.Value, axis: int) -> tuple[Any, ...] | None:
+    """Equal for values that one projection can make together, and None for a value that no projection makes."""
+    sibling = _sibling_before(value)
+    if sibling is None or sibling.projection.channel_axis(editor) != axis:
+        return None
+    projection, activation = sibling
     return projection.input, projection.weight.shape[1:], projection.geometry, activation.signature
 
 
-def _merge(editor: Editor, siblings: list[ir.Value], axis: int) -> ir.Value:
-    if any(op_of(reader) in POINTWISE for value in siblings for reader in value.consumers()):
-        raise Declined("a sibling is needed as a tensor of its own")
-    projections = [projection for value in siblings if (projection := _layer(value)[0])]
-    weight, bias = np.concatenate([p.weight for p in projections]), np.concatenate([p.bias for p in projections])
-    merged = _layer(siblings[0])[1].apply(editor, replace(projections[0], weight=weight, bias=bias).apply(editor))
-    parts = editor.node("Split", [merged, editor.sizes([len(p.bias) for p in projections])], len(siblings), axis=axis)
-    for sibling, part in zip(siblings, parts.outputs, strict=True):
-        editor.replace(sibling, part)
-    return merged
+def rewrite(editor: Editor, found: ConcatOfSiblings) -> None:
+    inputs = []
+    slices: dict[ir.Value, ir.Value] = {}
+    for part in found.parts:
+        if isinstance(part, ir.Value):
+            inputs.append(part)
+        else:
+            merged = _merge(editor, part)
+            inputs.append(merged)
+            slices.update(_slice_for_each(editor, part, merged, found.axis))
+    joined = editor.concat(inputs, found.axis)
+    # One group may read a sibling of another, so nothing is replaced until every group is built.
+    for old, new in slices.items():
+        editor.replace(old, new)
+    editor.replace(found.output, joined)
 
 
-PASS = Pass("merge projections", {"Concat"}, _rewrite)
+def _merge(editor: Editor, siblings: list[Sibling]) -> ir.Value:
+    weight = np.concatenate([sibling.projection.weight for sibling in siblings])
+    bias = np.concatenate([sibling.projection.bias for sibling in siblings])
+    projection, activation = siblings[0]
+    return activation.apply(editor, replace(projection, weight=weight, bias=bias).apply(editor))
+
+
+def _slice_for_each(editor: Editor, siblings: list[Sibling], merged: ir.Value, axis: int) -> dict[ir.Value, ir.Value]:
+    """Maps each sibling's old output to its channels of `merged`."""
+    widths = editor.sizes([sibling.projection.out_channels for sibling in siblings])
+    split = editor.node("Split", [merged, widths], outputs=len(siblings), axis=axis)
+    return {sibling.activation.output: part for sibling, part in zip(siblings, split.outputs, strict=True)}
+
+
+PASS = Pass("merge projections", {"Concat"}, match, rewrite)

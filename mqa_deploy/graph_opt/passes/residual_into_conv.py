@@ -1,35 +1,61 @@
-"""Fold a residual addition into the convolution that reads both of its ends.
+"""Fold a residual addition into the convolution that reads both its input and its result.
 
-Before: Conv(Concat(b, b + f), [Wb, Wm])
-After:  Conv(Concat(b, f), [Wb + Wm, Wm])
+Before: Conv(Concat(skip, skip + branch), [Wskip, Wsum])
+After:  Conv(Concat(skip, branch), [Wskip + Wsum, Wsum])
+
+Preconditions:
+- A Concat along the channels holds both the sum and one of its terms.
+- Only that Concat reads the sum, and only the convolution reads the Concat.
+- The addition does not broadcast.
 """
+
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.editor import Editor, Pass
 from mqa_deploy.graph_opt.layers.projection import InputPart, Projection
-from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, operands
+from mqa_deploy.graph_opt.nodes import Declined, made_by, only_reader, operands, other_operand
 
 
-def _rewrite(editor: Editor, node: ir.Node) -> bool:
+class Residual(NamedTuple):
+    conv: Projection
+    parts: list[InputPart]
+    skip_index: int
+    sum_index: int
+    """The positions of the two among `parts`."""
+    branch: ir.Value
+
+
+def match(editor: Editor, node: ir.Node) -> Residual | None:
     conv = Projection.at(node)
-    parts = conv.input_parts(editor) if conv else []
-    values = [value for value, _ in parts]
-    for index, (total, weight) in enumerate(parts):
+    if conv is None:
+        return None
+    parts = conv.input_parts(editor)
+    values = [part.value for part in parts]
+    for sum_index, total in enumerate(values):
         add = made_by(total, "Add")
-        skip = next((value for value in operands(add) if value in values), None) if add else None
-        if conv is None or add is None or skip is None:
+        if add is None:
+            continue
+        skip = next((term for term in operands(add) if term in values), None)
+        if skip is None:
             continue
         if only_reader(total) is None or only_reader(conv.input) is None:
             raise Declined("the sum is needed elsewhere anyway")
-        branch = operands(add)[add.inputs[0] is skip]
+        branch = other_operand(add, skip)
         if not editor.shape(branch) == editor.shape(skip) == editor.shape(total):
             raise Declined("the addition broadcasts")
-        parts[index] = InputPart(branch, weight)
-        parts[values.index(skip)] = InputPart(skip, parts[values.index(skip)][1] + weight)
-        editor.replace(conv.output, conv.apply_to_parts(editor, parts))
-        return True
-    return False
+        return Residual(conv, parts, values.index(skip), sum_index, branch)
+    return None
 
 
-PASS = Pass("residual into conv", {"Conv"}, _rewrite)
+def rewrite(editor: Editor, found: Residual) -> None:
+    parts = list(found.parts)
+    skip = parts[found.skip_index]
+    total = parts[found.sum_index]
+    parts[found.skip_index] = InputPart(skip.value, skip.weight + total.weight)
+    parts[found.sum_index] = InputPart(found.branch, total.weight)
+    editor.replace(found.conv.output, found.conv.apply_to_parts(editor, parts))
+
+
+PASS = Pass("residual into conv", {"Conv"}, match, rewrite)
