@@ -14,9 +14,9 @@ from mqa_deploy.graph_opt.passes import (
     transpose_before_concat,
 )
 
-# Brings the many ways of writing one thing into the form that the other passes look for.
+# These bring the many ways of writing one thing into the form that the other passes look for.
 NORMALISE = (shape_arithmetic.PASS, fold_constants.PASS, input_scaling.PASS, einsum.PASS, stack_views.PASS)
-# What an export gets: fast on ONNX Runtime, and nothing that another target would have to undo.
+# An export gets these. They are fast on ONNX Runtime, and do nothing that another target would have to undo.
 PORTABLE = (
     *NORMALISE,
     lower_attention.PASS,

@@ -1,4 +1,4 @@
-"""Running passes, and the proof that they changed nothing."""
+"""Running passes, and checking that the rewritten graph gives the same outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Optimised:
     model: onnx.ModelProto
     reports: list[PassReport]
     error: float
-    """The largest relative difference from the input graph's outputs."""
+    """The largest relative difference from the input graph's outputs. Its limit is FP32_TOLERANCE."""
     checked_shapes: list[tuple[int, ...]]
 
 
@@ -43,6 +43,13 @@ def optimize(
     simplified = simplify(model)
     result, reports = rewrite(simplified, passes)
     feeds = feeds or example_feeds(simplified)
+    error = _check_same_outputs(model, result, feeds)
+    first_input_shapes = [next(iter(feed.values())).shape for feed in feeds if feed]
+    return Optimised(result, reports, error, first_input_shapes)
+
+
+def _check_same_outputs(model: onnx.ModelProto, result: onnx.ModelProto, feeds: Sequence[Tensors]) -> float:
+    """Returns the largest relative error, or raises DeployError if that is over the limit."""
     try:
         before = GraphRun(model)
         references = [before(feed) for feed in feeds]
@@ -50,7 +57,8 @@ def optimize(
         raise DeployError(
             f"ONNX Runtime cannot run this model, so a rewrite of it could not be checked: {brief(error)}"
         ) from error
-    after, worst = GraphRun(result), 0.0
+    after = GraphRun(result)
+    worst = 0.0
     for feed, expected in zip(feeds, references, strict=True):
         found = after(feed)
         worst = max(worst, *(relative_error(found[name], expected[name]) for name in expected))
@@ -60,29 +68,31 @@ def optimize(
                 f"The optimised graph differs from its input by {worst:.2g} (allowed: {FP32_TOLERANCE:g}), first at "
                 f"{where}. Nothing was written. Use --no-optimize, and please report the model."
             )
-    return Optimised(result, reports, worst, [next(iter(feed.values())).shape for feed in feeds if feed])
+    return worst
 
 
 def example_feeds(model: onnx.ModelProto, count: int = 4) -> list[Tensors]:
     """Random inputs at shapes that the graph accepts."""
-    graph = Editor(ir.from_proto(model))
-    shapes = graph.shapes.example_inputs(count)
+    editor = Editor(ir.from_proto(model))
+    shapes = editor.shapes.example_inputs(count)
     if not shapes:
         raise DeployError(
             "Found no input size at which this model runs, so a rewrite of it could not be checked. "
             "If its axes are declared variable but it takes only one size, export it again with fixed shapes."
         )
     rng = np.random.default_rng(0)
-    dtypes = {value.name: value.dtype.numpy() for value in graph.graph.inputs if value.dtype}
+    dtypes = {value.name: value.dtype.numpy() for value in editor.graph.inputs if value.dtype}
 
     def random(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return np.asarray(rng.random(shape) * {"f": 1, "u": 256}.get(dtype.kind, 2)).astype(dtype)
+        # Floats lie in [0, 1) and unsigned integers are pixels. Anything else is 0 or 1, which is safe as an index.
+        upper_bound = {"f": 1, "u": 256}.get(dtype.kind, 2)
+        return np.asarray(rng.random(shape) * upper_bound).astype(dtype)
 
     return [{name: random(shape, dtypes[name]) for name, shape in example.items()} for example in shapes]
 
 
 def optimize_file(source: PathLike, output: PathLike | None, target: str) -> tuple[Path, Optimised]:
-    """`output` is by default beside the source, named for the target."""
+    """Optimise an ONNX file. By default the result is written beside it, and named for the target."""
     source = Path(source).expanduser()
     path = Path(output).expanduser() if output else source.with_suffix(f".{target}.onnx")
     check_output(path, source)

@@ -10,7 +10,7 @@ from mqa_deploy.core.onnx_files import metadata_of, opset_of
 check_onnxruntime_can_start()  # onnxsim imports it
 onnxsim = require("onnxsim")
 
-# Below this, Softmax, Split and Squeeze mean or take something else.
+# In earlier opsets, Softmax means something else, and Split and Squeeze take other inputs.
 MIN_OPSET = 13
 
 
@@ -21,7 +21,9 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
         result, _ = onnxsim.simplify(current)
     except Exception as error:  # raised from C++, with no common type
         raise DeployError(f"onnxsim could not simplify this graph: {brief(error)}") from error
-    del result.graph.output[:], result.graph.value_info[:]
+    del result.graph.value_info[:]
+    # onnxsim fills in the output shapes that it infers, but callers rely on those that were declared.
+    del result.graph.output[:]
     result.graph.output.extend(model.graph.output)
     onnx.helper.set_model_props(result, metadata_of(model))
     return result

@@ -10,6 +10,7 @@ from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import INPUT, Manifest, canvas_text
+from mqa_deploy.graph_opt.analysis.dims import Dim
 from mqa_deploy.graph_opt.analysis.feature_maps import TO_NHWC
 from mqa_deploy.graph_opt.common_passes import NORMALISE
 from mqa_deploy.graph_opt.editor import Editor
@@ -26,30 +27,16 @@ FLOAT = ir.DataType.FLOAT
 
 
 def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int) -> onnx.ModelProto:
+    """Convert one of our exports, and check that the result gives the same boxes."""
     editor = Editor(ir.from_proto(model))
-    editor.model.metadata_props.clear()  # Ultralytics does not keep to our manifest's shapes, so nothing may rely on it
-    graph, images = editor.graph, editor.graph.inputs[0]
-    distances, logits = graph.outputs
-    anchors, strides = _anchors(editor, editor.shape(images)[1], editor.shape(images)[2], manifest.strides)
-    near, far = (editor.slice(distances, {2: (start, 2)}) for start in (0, 2))
-    first, second = editor.op("Sub", anchors, near), editor.op("Add", anchors, far)
-    if manifest.head == "nms":
-        first, second = (
-            editor.op("Mul", editor.op("Add", first, second), editor.number(0.5, near)),
-            editor.op("Add", near, far),
-        )
-    boxes, scores = editor.op("Mul", editor.concat([first, second], 2), strides), editor.op("Sigmoid", logits)
-    assert images.shape is not None and logits.shape is not None
-    batch, height, width, channels = images.shape
-    batch = usual_batch if manifest.fixed_canvas else batch  # Ultralytics takes a varying batch for a varying canvas
-    if manifest.head == "nms":
-        output = editor.transpose(editor.concat([boxes, scores], 2), (0, 2, 1))
-        output.shape = ir.Shape([batch, 4 + len(manifest.names), logits.shape[1]])
-    else:
-        output = _top_k(editor, boxes, scores)
-        count = logits.shape[1]
-        output.shape = ir.Shape([batch, min(count, MIN_TOP_K) if isinstance(count, int) else "detections", 6])
-    output.name, output.dtype, graph.outputs[:] = "output0", FLOAT, [output]
+    # Ultralytics does not keep to the shapes in our manifest, so no rewrite may rely on them.
+    editor.model.metadata_props.clear()
+    declared_shape = editor.graph.inputs[0].shape
+    assert declared_shape is not None
+    batch, height, width, channels = declared_shape
+    if manifest.fixed_canvas:  # Ultralytics would take a varying batch to mean that the image size varies too.
+        batch = usual_batch
+    _give_decoded_output(editor, manifest, batch)
     _take_float_input(editor, ir.val(INPUT, FLOAT, ir.Shape([batch, channels, height, width])), manifest)
     editor.model.metadata_props.update(_metadata(manifest, usual_batch))
     folded, _ = rewrite(ir.to_proto(editor.finish()), (fold_views.PASS, *NORMALISE))
@@ -57,40 +44,83 @@ def to_ultralytics(model: onnx.ModelProto, manifest: Manifest, usual_batch: int)
     return folded
 
 
-def _anchors(editor: Editor, height: Any, width: Any, strides: tuple[int, ...]) -> tuple[ir.Value, ir.Value]:
+def _give_decoded_output(editor: Editor, manifest: Manifest, batch: Any) -> None:
+    distances, logits = editor.graph.outputs
+    assert logits.shape is not None
+    anchor_count = logits.shape[1]
+    boxes = _decode_boxes(editor, distances, manifest)
+    scores = editor.op("Sigmoid", logits)
+    if manifest.head == "nms":
+        output = editor.transpose(editor.concat([boxes, scores], 2), (0, 2, 1))
+        output.shape = ir.Shape([batch, 4 + len(manifest.names), anchor_count])
+    else:
+        output = _top_k(editor, boxes, scores)
+        detections = min(anchor_count, MIN_TOP_K) if isinstance(anchor_count, int) else "detections"
+        output.shape = ir.Shape([batch, detections, 6])
+    output.name = "output0"
+    output.dtype = FLOAT
+    editor.graph.outputs[:] = [output]
+
+
+def _decode_boxes(editor: Editor, distances: ir.Value, manifest: Manifest) -> ir.Value:
+    """Boxes in pixels: centre and size for a head that needs NMS, and two corners for one that does not."""
+    _, height, width, _ = editor.shape(editor.graph.inputs[0])
+    centres, strides = _anchors(editor, height, width, manifest.strides)
+    to_top_left = editor.slice(distances, {2: (0, 2)})
+    to_bottom_right = editor.slice(distances, {2: (2, 2)})
+    top_left = editor.op("Sub", centres, to_top_left)
+    bottom_right = editor.op("Add", centres, to_bottom_right)
+    if manifest.head == "nms":
+        centre = editor.op("Mul", editor.op("Add", top_left, bottom_right), editor.number(0.5, like=distances))
+        halves = [centre, editor.op("Add", to_top_left, to_bottom_right)]
+    else:
+        halves = [top_left, bottom_right]
+    return editor.op("Mul", editor.concat(halves, 2), strides)
+
+
+def _anchors(editor: Editor, height: Dim, width: Dim, strides: tuple[int, ...]) -> tuple[ir.Value, ir.Value]:
     """Cell centres [anchors, 2] and strides [anchors, 1]."""
     if isinstance(height, int) and isinstance(width, int):
-        grid = anchor_grid((height, width), strides)
-        return editor.const(grid[:, :2]), editor.const(grid[:, 2:])
-    levels = []
-    for stride in strides:
-        rows, columns = ((side + (stride - 1)) // stride for side in (height, width))
-        zero, one, count = editor.const(0, np.int64), editor.const(1, np.int64), editor.sizes([rows * columns])
-        index = editor.op("Unsqueeze", editor.op("Range", zero, editor.op("Squeeze", count), one), editor.sizes([1]))
-        y = editor.op("Div", index, editor.sizes([columns]))
-        x = editor.op("Sub", index, editor.op("Mul", y, editor.sizes([columns])))
-        cells = editor.op("Cast", editor.concat([x, y, editor.op("Mul", x, zero)], 1), to=int(FLOAT))
-        levels.append(editor.op("Add", cells, editor.const([0.5, 0.5, stride], np.float32)))
-    grid_value = editor.concat(levels, 0)
-    return editor.slice(grid_value, {1: (0, 2)}), editor.slice(grid_value, {1: (2, 1)})
+        fixed_grid = anchor_grid((height, width), strides)
+        return editor.const(fixed_grid[:, :2]), editor.const(fixed_grid[:, 2:])
+    grid = editor.concat([_level_anchors(editor, height, width, stride) for stride in strides], 0)
+    return editor.slice(grid, {1: (0, 2)}), editor.slice(grid, {1: (2, 1)})
+
+
+def _level_anchors(editor: Editor, height: Dim, width: Dim, stride: int) -> ir.Value:
+    """[cells, 3]: the x and y of each cell's centre, and the stride."""
+    rows = (height + (stride - 1)) // stride
+    columns = (width + (stride - 1)) // stride
+    zero = editor.const(0, np.int64)
+    one = editor.const(1, np.int64)
+    cell_count = editor.op("Squeeze", editor.sizes([rows * columns]))
+    index = editor.op("Unsqueeze", editor.op("Range", zero, cell_count, one), editor.sizes([1]))
+    y, x = _divmod(editor, index, columns)
+    zeros = editor.op("Mul", x, zero)
+    cells = editor.op("Cast", editor.concat([x, y, zeros], 1), to=int(FLOAT))
+    return editor.op("Add", cells, editor.const([0.5, 0.5, stride], np.float32))
 
 
 def _top_k(editor: Editor, boxes: ir.Value, scores: ir.Value) -> ir.Value:
-    """[batch, k, 6]: corners, score and class of the best (anchor, class) pairs. No Mod, which DLA lacks."""
+    """[batch, k, 6]: the corners, score and class of the best (anchor, class) pairs."""
     _, anchors, classes = editor.shape(scores)
-    k, last = editor.op("Min", editor.sizes([anchors]), editor.sizes([MIN_TOP_K])), editor.sizes([2])
-    best, flat = editor.node("TopK", [editor.op("Flatten", scores), k], 2).outputs
-    best, flat = editor.op("Unsqueeze", best, last), editor.op("Unsqueeze", flat, last)
-    anchor = editor.op("Div", flat, editor.sizes([classes]))
-    class_id = editor.op(
-        "Cast", editor.op("Sub", flat, editor.op("Mul", anchor, editor.sizes([classes]))), to=int(FLOAT)
-    )
+    k = editor.op("Min", editor.sizes([anchors]), editor.sizes([MIN_TOP_K]))
+    top_k = editor.node("TopK", [editor.op("Flatten", scores), k], outputs=2)
+    best_scores, indices = (editor.op("Unsqueeze", output, editor.sizes([2])) for output in top_k.outputs)
+    anchor, class_id = _divmod(editor, indices, classes)
+    class_as_float = editor.op("Cast", class_id, to=int(FLOAT))
     corners = editor.op("GatherElements", boxes, editor.concat([anchor] * 4, 2), axis=1)
-    return editor.concat([corners, best, class_id], 2)
+    return editor.concat([corners, best_scores, class_as_float], 2)
+
+
+def _divmod(editor: Editor, value: ir.Value, divisor: Dim) -> tuple[ir.Value, ir.Value]:
+    """The quotient and the remainder, written without Mod, which DLA lacks."""
+    quotient = editor.op("Div", value, editor.sizes([divisor]))
+    return quotient, editor.op("Sub", value, editor.op("Mul", quotient, editor.sizes([divisor])))
 
 
 def _take_float_input(editor: Editor, maps: ir.Value, manifest: Manifest) -> None:
-    """Written as the steps that undo ours; the passes then fold both into the first convolution."""
+    """Add the steps that undo our own input handling. The passes then fold both into the first convolution."""
     images = editor.graph.inputs[0]
     images.name = "bytes"
     editor.graph.inputs[0] = maps
@@ -124,10 +154,13 @@ def _metadata(manifest: Manifest, batch: int) -> dict[str, str]:
 
 
 def _check(ours: onnx.ModelProto, converted: onnx.ModelProto, manifest: Manifest) -> None:
-    before, after = GraphRun(ours), GraphRun(converted)
+    before = GraphRun(ours)
+    after = GraphRun(converted)
+    batch = manifest.max_batch if manifest.fixed_canvas else 2
     for canvas in common_canvases(manifest):
-        images = probe_images(manifest.input_shape(canvas, manifest.max_batch if manifest.fixed_canvas else 2))
-        raw, output = before({INPUT: images}), after({INPUT: to_network_input(images)})["output0"]
+        images = probe_images(manifest.input_shape(canvas, batch))
+        raw = before({INPUT: images})
+        output = after({INPUT: to_network_input(images)})["output0"]
         expected = DETECT.decode({name: rows[-1] for name, rows in raw.items()}, anchor_grid(canvas, manifest.strides))
         if not same_best(candidates_from_output(output[-1], manifest, 0), expected, manifest):
             raise DeployError(f"The Ultralytics layout gives other boxes at {canvas_text(canvas)}. Please report it.")
