@@ -1,4 +1,10 @@
-"""Each pass fires, and declines a near miss. `run_pass` checks every result against PyTorch."""
+"""Each pass fires, and declines a near miss.
+
+`run_pass` checks every result against PyTorch, and that no `match` changes the graph.
+"""
+
+from pkgutil import iter_modules
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -8,6 +14,7 @@ from torch.nn import Conv2d
 
 from mqa_deploy.graph_opt import passes
 from mqa_deploy.graph_opt.common_passes import NORMALISE
+from mqa_deploy.graph_opt.editor import Pass
 from mqa_deploy.graph_opt.passes import (
     concat_pools,
     conv_before_upsample,
@@ -117,91 +124,101 @@ def mixed_channels(n, x):
     return n.linear(x.transpose(1, 2).reshape(1, 6, 80)).reshape(1, 6, 4, 20).transpose(1, 2)
 
 
-# name: (pass, passes before it, input shape, net that fires, operators expected after, near miss, its reason)
+class Case(NamedTuple):
+    step: Pass
+    passes_before: tuple
+    shape: tuple
+    fires_on: nn.Module
+    operators_after: dict
+    near_miss: nn.Module
+    reason: str
+    near_miss_shape: tuple | None = None
+
+
 CASES = {
-    "einsum": (
+    "einsum": Case(
         einsum.PASS, (), MAP,
         Net(lambda _, x: torch.einsum("bcij,bckj->bcik", x, x.exp())), {"Einsum": 0, "MatMul": 1},
         Net(lambda _, x: torch.einsum("bcij,bcij->bci", x, x.exp())), "not a matrix product",
     ),
-    "input_scaling": (
+    "input_scaling": Case(
         input_scaling.PASS, (), (1, 3, 6, 6),
         convs(lambda n, x: n.conv(x.index_select(1, torch.tensor([1, 2, 0])) / 255), conv=(3, 4, 3)),
         {"Div": 0, "Gather": 0},
         convs(lambda n, x: (n.conv(y := x / 255), y.exp()), conv=(3, 4, 3)), "needed elsewhere",
     ),
-    "fold_views": (
+    "fold_views": Case(
         fold_views.PASS, NORMALISE, (1, 8, 6, 10),
         Net(lambda _, x: join(cut(F.pad(x, (0, 2, 0, 2)), (4, 4), "nchw"), (4, 4), 8, 12, "nchw")[..., :6, :10].exp()),
         {"Transpose": 0, "Reshape": 0, "Pad": 0, "Slice": 0},
         Net(lambda _, x: x.transpose(2, 3).reshape(1, 8, 4, 15).exp()), "cuts across a transposition",
     ),
-    "stack_views": (
+    "stack_views": Case(
         stack_views.PASS, NORMALISE[:2], MAP,
         Net(lambda _, x: x.unfold(3, 5, 5).exp()), {"Concat": 0, "Slice": 0},
         Net(lambda _, x: x.unfold(3, 4, 3).exp()), "do not tile",
     ),
-    "lower_attention": (
+    "lower_attention": Case(
         lower_attention.PASS, NORMALISE, WIDE_MAP,
         MultiQuery(attention="expanded"), {"Expand": 0, "Softmax": 1},
         Net(weights_returned), "also used elsewhere",
     ),
-    "fold_scale": (
+    "fold_scale": Case(
         fold_scale.PASS, NORMALISE, MAP,
         convs(lambda n, x: ((y := n.conv(x))[:, :4].flatten(2) * 0.3, y[:, 4:].exp()), conv=(8, 8, 1)), {"Mul": 0},
         convs(lambda n, x: ((y := n.conv(x))[:, :4].flatten(2) * 0.3, y[:, 3:].exp()), conv=(8, 8, 1)), "used unscaled",
     ),
-    "token_layers": (
+    "token_layers": Case(
         token_layers.PASS, LOWERED, WIDE_MAP,
         between_convs(Swin()), {"Conv": 4, "MatMul": 2},
-        Net(mixed_channels, linear=nn.Linear(80, 80)), "mix the channels",
+        Net(mixed_channels, linear=nn.Linear(80, 80)), "mix the channels", MAP,
     ),
-    "split_projection": (
+    "split_projection": Case(
         split_projection.PASS, NORMALISE, MAP,
         c3k2(), {"Conv": 4, "Split": 0, "Slice": 0},
         convs(lambda n, x: ((y := n.conv(x))[:, :5].exp(), y[:, 3:].exp()), conv=(8, 8, 1)), "overlap",
     ),
-    "conv_before_upsample": (
+    "conv_before_upsample": Case(
         conv_before_upsample.PASS, NORMALISE, MAP,
         upsampled(), {"Conv": 2, "Concat": 0},
         upsampled(kernel=3), "only a 1x1",
     ),
-    "residual_into_conv": (
+    "residual_into_conv": Case(
         residual_into_conv.PASS, NORMALISE, MAP,
         c3k2(), {"Add": 0},
         c3k2(residual_is_output=True), "needed elsewhere",
     ),
-    "slice_into_conv": (
+    "slice_into_conv": Case(
         slice_into_conv.PASS, (*NORMALISE, residual_into_conv.PASS), MAP,
         c3k2(), {"Conv": 3, "Split": 0, "Slice": 0},
         c3k2(residual_is_output=True), "tensor of its own",
     ),
-    "merge_projections": (
+    "merge_projections": Case(
         merge_projections.PASS, NORMALISE, MAP,
         siblings(extra=False), {"Conv": 1, "Concat": 0},
         siblings(extra=True), "tensor of its own",
     ),
-    "share_partition": (
+    "share_partition": Case(
         share_partition.PASS, FOLDED, WIDE_MAP,
         between_convs(MultiQuery()), {"Concat": 1},
         convs(pooled_keys, q=(32, 16, 1), kv=(32, 16, 1)), "different sizes",
     ),
-    "widen_depthwise": (
+    "widen_depthwise": Case(
         widen_depthwise.PASS, NORMALISE, MAP,
         with_depthwise(padding=1), {"Conv": 3},
         with_depthwise(padding=2, dilation=2), "no centre tap",
     ),
-    "transpose_before_concat": (
+    "transpose_before_concat": Case(
         transpose_before_concat.PASS, NORMALISE, MAP,
         levels(), {"Transpose": 2},
         levels(share=True), "also needed",
     ),
-    "concat_pools": (
+    "concat_pools": Case(
         concat_pools.PASS, NORMALISE, MAP,
         pools(1), {"Reshape": 4},
         pools(2), "not joined on their channels",
     ),
-    "pair_head_convs": (
+    "pair_head_convs": Case(
         pair_head_convs.PASS, NORMALISE, MAP,
         head(), {"Conv": 3},
         head(width=(20, 8)), "mostly zeros",
@@ -211,25 +228,53 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_fires(name):
-    step, before, shape, net, expected, *_ = CASES[name]
-    model, report = run_pass(step, net, shape, before)
+    case = CASES[name]
+    model, report = run_pass(case.step, case.fires_on, case.shape, case.passes_before)
     assert report.fired
-    assert {op: ops(model)[op] for op in expected} == expected
+    assert {op: ops(model)[op] for op in case.operators_after} == case.operators_after
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_declines_a_near_miss(name):
-    step, before, shape, _, _, net, reason = CASES[name]
-    _, report = run_pass(step, net, MAP if name == "token_layers" else shape, before)
+    case = CASES[name]
+    _, report = run_pass(case.step, case.near_miss, case.near_miss_shape or case.shape, case.passes_before)
     assert not report.fired
-    assert reason in reasons(report)
+    assert case.reason in reasons(report)
 
 
 def test_every_pass_has_a_case():
-    from pkgutil import iter_modules
-
     below = {"shape_arithmetic", "fold_constants", "flat_cast", "keep_convolutions"}
     assert {module.name for module in iter_modules(passes.__path__)} == set(CASES) | below
+
+
+def test_siblings_merge_even_where_one_pair_reads_the_other():
+    def forward(n, x):
+        a, b = n.a(x), n.b(x)
+        return torch.cat([a, b, n.c(b), n.d(b)], 1)
+
+    net = convs(forward, a=(8, 4, 1), b=(8, 4, 1), c=(4, 4, 3), d=(4, 4, 3))
+    model, _ = run_pass(merge_projections.PASS, net, MAP)
+    assert ops(model)["Conv"] == 2
+
+
+@pytest.mark.parametrize("step", [lower_attention.WIDENING_PASS, split_projection.PLAIN_PASS], ids=lambda one: one.name)
+def test_the_variants_for_tensorrt_fire(step):
+    assert run_pass(step, nn.Sequential(c3k2(), MultiQuery(channels=8)), MAP)[1].fired
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda editor, node: editor.op("Relu", node.inputs[0]),
+        lambda editor, node: editor.const(1.0),
+        lambda editor, node: node.replace_input_with(1, node.inputs[0]),
+    ],
+    ids=["node", "constant", "input"],
+)
+def test_a_match_that_changes_the_graph_is_caught(edit):
+    careless = Pass("careless", {"Concat"}, match=edit, rewrite=lambda *_: None)
+    with pytest.raises(AssertionError, match="changed the graph"):
+        run_pass(careless, pools(1), MAP)
 
 
 def test_bilinear_upsampling_is_left_alone():

@@ -3,10 +3,13 @@
 import io
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 
@@ -32,6 +35,12 @@ class Net(nn.Module):
 TARGETS = [target.name for target in targets.TARGETS]
 
 
+def slow_except(quick, cases):
+    """Parameters for a long matrix, of which only the `quick` cases run without the slow tests."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def randomised(module, seed=0):
     """Weights and biases large enough that a misplaced one shows."""
     generator = torch.Generator().manual_seed(seed)
@@ -42,6 +51,7 @@ def randomised(module, seed=0):
 
 
 def to_onnx(module, shape, varying=(), dtype=torch.float32, opset=17, fold=True):
+    """Trace a module whose input is named "x". `varying` lists the input's axes that may take any size."""
     buffer = io.BytesIO()
     axes = {"x": {axis: f"size{axis}" for axis in varying}}
     with warnings.catch_warnings():
@@ -61,6 +71,7 @@ def to_onnx(module, shape, varying=(), dtype=torch.float32, opset=17, fold=True)
 
 
 def assert_same(model, module, *shapes, dtype=torch.float32):
+    """The graph is valid, and gives the module's outputs at each input shape."""
     onnx.checker.check_model(model, full_check=True)
     session = onnxruntime.InferenceSession(model.SerializeToString())
     for shape in shapes:
@@ -78,10 +89,24 @@ def ops(model):
     return Counter(node.op_type for node in model.graph.node)
 
 
+def with_watched_match(step):
+    """The same pass, which fails if its `match` changes the graph, whether it matches, misses or declines."""
+
+    def match(editor, node):
+        before = ir.to_proto(editor.model)
+        try:
+            return step.match(editor, node)
+        finally:
+            is_unchanged = ir.to_proto(editor.model) == before
+            assert is_unchanged, f"matching for {step.name} changed the graph"
+
+    return replace(step, match=match)
+
+
 def run_pass(step, module, shape, before=NORMALISE, varying=(), dtype=torch.float32):
     """Apply one pass, check that the function is unchanged, and return the graph and the pass's report."""
     module = randomised(module)
-    model, reports = rewrite(simplify(to_onnx(module, shape, varying, dtype)), [*before, step])
+    model, reports = rewrite(simplify(to_onnx(module, shape, varying, dtype)), [*before, with_watched_match(step)])
     assert_same(model, module, shape, dtype=dtype)
     return model, reports[-1]
 

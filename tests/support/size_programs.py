@@ -14,7 +14,11 @@ class Program:
     """A chain of operations on `x`, [batch, 2, height, width]. Every tensor on the way is an output."""
 
     def __init__(self, seed):
-        self.rng, self.nodes, self.constants, self.maps, self.numbers = random.Random(seed), [], [], ["x"], []
+        self.rng = random.Random(seed)
+        self.nodes = []
+        self.constants = []
+        self.maps = ["x"]
+        self.numbers = []
         steps = [self.cut, self.cut, self.pad, self.pool, self.windows, self.join, self.add, self.turn, self.regroup]
         for _ in range(self.rng.randint(1, 4)):
             self.maps.append(self.rng.choice(steps)(self.maps[-1]))
@@ -56,7 +60,8 @@ class Program:
             if rng.random() < 0.4:
                 return self.const(rng.choice(NUMBERS) * rng.choice([1, 1, -1]))
             return self.side(rng.choice(self.maps), rng.choice([0, 2, 3, 3]))
-        kind, a = rng.choice(["Add", "Sub", "Min", "Max", "Div", "Mod", "Where", "Float"]), self.number(depth - 1)
+        kind = rng.choice(["Add", "Sub", "Min", "Max", "Div", "Mod", "Where", "Float"])
+        a = self.number(depth - 1)
         if kind in ("Div", "Mod"):
             result = self.op(kind, a, self.const(rng.choice([2, 3, 4, 7, 4096, -2])))
         elif kind == "Where":

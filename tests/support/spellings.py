@@ -12,7 +12,8 @@ def padded(x, window):
 
 def cut(x, window, style):
     """[B, C, H, W] -> [B * windows, tokens, C]."""
-    (b, c, h, w), (wh, ww) = x.shape, window
+    b, c, h, w = x.shape
+    wh, ww = window
     if style == "nchw":
         return x.view(b, c, h // wh, wh, w // ww, ww).permute(0, 2, 4, 1, 3, 5).reshape(-1, c, wh * ww).transpose(1, 2)
     if style == "nhwc":
@@ -29,7 +30,9 @@ def cut(x, window, style):
 
 
 def join(tokens, window, h, w, style):
-    (wh, ww), c = window, tokens.shape[-1]
+    """The reverse of `cut`."""
+    wh, ww = window
+    c = tokens.shape[-1]
     tiles = tokens.reshape(-1, h // wh, w // ww, wh, ww, c)
     order = (0, 5, 3, 1, 4, 2) if style == "grid" else (0, 5, 1, 3, 2, 4)
     return tiles.permute(order).reshape(-1, c, h, w)
@@ -63,13 +66,19 @@ class MultiQuery(nn.Module):
         self, channels=32, window=(4, 4), partition="nchw", attention="matmul", scrambled=False, heads=2, pads=True
     ):
         super().__init__()
-        self.window, self.partition, self.attention = window, partition, attention
-        self.scrambled, self.heads, self.pads = scrambled, heads, pads
+        self.window = window
+        self.partition = partition
+        self.attention = attention
+        self.scrambled = scrambled
+        self.heads = heads
+        self.pads = pads
         self.q, self.k, self.v = (nn.Conv2d(channels, width, 1) for width in (16 * heads, 16, 16))
-        self.v_dw, self.proj = nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.Conv2d(16 * heads, channels, 1)
+        self.v_dw = nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        self.proj = nn.Conv2d(16 * heads, channels, 1)
 
     def forward(self, x):
-        full, tokens = padded(x, self.window) if self.pads else x, self.window[0] * self.window[1]
+        full = padded(x, self.window) if self.pads else x
+        tokens = self.window[0] * self.window[1]
         q, k, v = (cut(t, self.window, self.partition) for t in (self.q(full), self.k(full), self.v_dw(self.v(full))))
         q = q.reshape(-1, tokens, self.heads, 16).transpose(1, 2)
         out = attend(q, k[:, None], v[:, None], self.attention).transpose(1, 2)
@@ -84,20 +93,28 @@ class Swin(nn.Module):
         self, channels=32, window=(4, 4), partition="nhwc", attention="scale_on_q", shift=0, mask=-100.0, **options
     ):
         super().__init__()
-        self.window, self.partition, self.attention, self.shift, self.mask = window, partition, attention, shift, mask
+        self.window = window
+        self.partition = partition
+        self.attention = attention
+        self.shift = shift
+        self.mask = mask
         self.roll_first = options.get("roll_first", False)
         self.norm = nn.LayerNorm(channels) if options.get("norm") else nn.Identity()
-        self.qkv, self.proj, self.heads = nn.Linear(channels, 3 * channels), nn.Linear(channels, channels), 2
+        self.qkv = nn.Linear(channels, 3 * channels)
+        self.proj = nn.Linear(channels, channels)
+        self.heads = 2
         self.table = nn.Parameter(torch.zeros((2 * window[0] - 1) * (2 * window[1] - 1), self.heads))
         y, x = torch.cartesian_prod(torch.arange(window[0]), torch.arange(window[1])).T
         index = (y[:, None] - y + window[0] - 1) * (2 * window[1] - 1) + x[:, None] - x + window[1] - 1
         self.register_buffer("index", index)
 
     def rebuild_mask(self, h, w):
-        regions, count = torch.zeros(1, 1, h, w), 0
+        regions = torch.zeros(1, 1, h, w)
+        count = 0
         for rows in (slice(0, -self.window[0]), slice(-self.window[0], -self.shift), slice(-self.shift, None)):
             for columns in (slice(0, -self.window[1]), slice(-self.window[1], -self.shift), slice(-self.shift, None)):
-                regions[:, :, rows, columns], count = count, count + 1
+                regions[:, :, rows, columns] = count
+                count += 1
         regions = cut(regions, self.window, "nchw")
         difference = regions - regions.transpose(1, 2)
         return difference.masked_fill(difference != 0, self.mask)
@@ -106,7 +123,8 @@ class Swin(nn.Module):
         def roll(t, by):
             return t.roll((by, by), (2, 3)) if by else t
 
-        tokens, channels = self.window[0] * self.window[1], int(x.shape[1])
+        tokens = self.window[0] * self.window[1]
+        channels = int(x.shape[1])
         full = (
             padded(roll(x, -self.shift), self.window) if self.roll_first else roll(padded(x, self.window), -self.shift)
         )
