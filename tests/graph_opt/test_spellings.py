@@ -10,7 +10,8 @@ from ultralytics.nn.modules.block import PSABlock
 from mqa_deploy.graph_opt import optimize
 from mqa_deploy.graph_opt.report import attention_blocks
 from mqa_deploy.models import MobileMQA, WindowAttention
-from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, to_onnx
+from tests.graph_opt.folded_form import assert_folded
+from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, slow_except, to_onnx
 from tests.support.spellings import MultiQuery, Overlapping, Swin, between_convs
 
 PARTITIONS = ("nchw", "nhwc", "transpose", "einops", "grid")
@@ -33,28 +34,29 @@ BLOCKS = {
 SHAPES = [(1, 32, 9, 14), (1, 32, 12, 20), (1, 32, 4, 4), (1, 32, 3, 3), (3, 32, 7, 6)]
 
 
-def assert_folded(model):
+def assert_folded_and_reported(model, shape):
+    assert_folded(model, shape)
     assert [block.state for block in attention_blocks(model)] == ["folded"]
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_except(["ours-mqa", "swin-einsum"], BLOCKS))
 def test_varying_canvas_and_batch(name, target):
     net = randomised(between_convs(BLOCKS[name]()))
     folded = optimize(to_onnx(net, (2, 32, 9, 14), varying=(0, 2, 3)), target).model
     assert_same(folded, net, *SHAPES)
-    assert_folded(folded)
+    assert_folded_and_reported(folded, SHAPES[-1])
     assert "Mod" not in ops(folded)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_except(["mqa-sdpa", "mqa-grid", "mqa-transposed", "ours-window", "psa"], BLOCKS))
 def test_fixed_canvas_and_refolding_for_another_target(name):
     net = randomised(between_convs(BLOCKS[name]()))
     model = to_onnx(net, SHAPES[0])
     for target in ("onnxruntime", "tensorrt", "cpu"):
         model = optimize(model, target).model
         assert_same(model, net, SHAPES[0])
-        assert_folded(model)
+        assert_folded_and_reported(model, SHAPES[0])
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -73,7 +75,7 @@ def test_timm_swin_block_with_its_mask_in_a_buffer(target):
     net = randomised(between_convs(Net(lambda n, x: n.block(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), block=block)))
     folded = optimize(to_onnx(net, (2, 32, 12, 16)), target).model
     assert_same(folded, net, (2, 32, 12, 16))
-    assert_folded(folded)
+    assert_folded_and_reported(folded, (2, 32, 12, 16))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -92,17 +94,22 @@ def test_an_unfolded_block_is_reported_as_such():
     assert (block.kind, block.keys, block.state) == ("window, multi-query", 16, "not folded")
 
 
-@settings(max_examples=40)
-@given(
-    window=st.tuples(st.integers(1, 6), st.integers(1, 6)),
-    size=st.tuples(st.integers(1, 3), st.just(32), st.integers(1, 13), st.integers(1, 13)),
-    partition=st.sampled_from(PARTITIONS),
-    kind=st.sampled_from(["mqa", "scrambled", "swin"]),
-    target=st.sampled_from(TARGETS),
-)
-def test_any_window_on_any_map(window, size, partition, kind, target):
-    block = (
-        Swin(32, window, partition) if kind == "swin" else MultiQuery(32, window, partition, scrambled=kind != "mqa")
+@pytest.mark.parametrize("examples", slow_except([8], [8, 40]))
+def test_any_window_on_any_map(examples):
+    @settings(max_examples=examples)
+    @given(
+        window=st.tuples(st.integers(1, 6), st.integers(1, 6)),
+        size=st.tuples(st.integers(1, 3), st.just(32), st.integers(1, 13), st.integers(1, 13)),
+        partition=st.sampled_from(PARTITIONS),
+        kind=st.sampled_from(["mqa", "scrambled", "swin"]),
+        target=st.sampled_from(TARGETS),
     )
-    net = randomised(between_convs(block))
-    assert_same(optimize(to_onnx(net, size), target).model, net, size)
+    def check(window, size, partition, kind, target):
+        if kind == "swin":
+            block = Swin(32, window, partition)
+        else:
+            block = MultiQuery(32, window, partition, scrambled=kind == "scrambled")
+        net = randomised(between_convs(block))
+        assert_same(optimize(to_onnx(net, size), target).model, net, size)
+
+    check()
