@@ -19,7 +19,7 @@ from mqa_deploy.graph_opt.analysis.shapes import Shapes
 from mqa_deploy.graph_opt.common_passes import PORTABLE
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.runtime.tasks.detect import DETECT
-from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, to_onnx
+from tests.support.graphs import TARGETS, Net, assert_same, ops, randomised, slow_except, to_onnx
 from tests.support.size_programs import Program
 from tests.support.spellings import MultiQuery, between_convs
 
@@ -59,7 +59,7 @@ def value_at(dim, shape):
 
 
 @pytest.mark.parametrize("is_listed", [False, True])
-@pytest.mark.parametrize("block", range(2))
+@pytest.mark.parametrize("block", slow_except([0], range(2)))
 def test_the_analysis_agrees_with_onnx_runtime(block, is_listed):
     by_axis = dict(zip(("batch", "height", "width"), np.array(SMALL + RARE).T, strict=True))
     compared = 0
@@ -77,9 +77,9 @@ def test_the_analysis_agrees_with_onnx_runtime(block, is_listed):
     assert compared > 5000  # knowing nothing would pass too
 
 
-@pytest.mark.parametrize("block", range(2))
+@pytest.mark.parametrize("block", slow_except([0], range(5)))
 def test_a_rewritten_program_gives_the_same_at_every_shape(block):
-    for seed in range(1000 + 100 * block, 1100 + 100 * block):
+    for seed in range(1000 + 40 * block, 1040 + 40 * block):
         program = Program(seed)
         runs = [(x, outputs) for x, outputs in runs_of(program.model()) if program.concats_fit({"x": x, **outputs})]
         if runs:
@@ -89,7 +89,7 @@ def test_a_rewritten_program_gives_the_same_at_every_shape(block):
             assert found.shape == expected.shape and np.allclose(found, expected, atol=1e-5), (seed, x.shape)
 
 
-@pytest.mark.parametrize("block", range(4))
+@pytest.mark.parametrize("block", slow_except([0], range(4)))
 def test_what_the_algebra_proves_is_true(block):
     """With one sample, which refutes little, nearly every claim is left to the algebra."""
     grid = [side.ravel() for side in np.meshgrid(*[[*range(1, 41), 97, 1000, 5003]] * 2)]
