@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import onnx
 import pytest
 import torch
@@ -6,9 +9,9 @@ from torch import nn
 
 from mqa_deploy import DeployError
 from mqa_deploy.core.onnx_files import metadata_of
-from mqa_deploy.graph_opt import optimize
+from mqa_deploy.graph_opt import optimize, rewrite
 from mqa_deploy.graph_opt.editor import Pass
-from tests.support.graphs import TARGETS, assert_same, ops, randomised, to_onnx
+from tests.support.graphs import TARGETS, assert_same, ops, randomised, slow_except, to_onnx
 from tests.support.spellings import MultiQuery, between_convs
 
 SHAPE = (1, 32, 9, 14)
@@ -33,6 +36,17 @@ def test_a_wrong_pass_is_caught_and_placed(monkeypatch):
         optimize(to_onnx(randomised(between_convs(MultiQuery())), SHAPE), "cpu")
 
 
+def test_the_manuals_example_pass_works():
+    page = (Path(__file__).parents[2] / "docs/optimiser.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    example = {"__name__": "example"}
+    exec(code, example)
+    net = nn.Sequential(nn.ReLU(), nn.ReLU(), nn.Sigmoid())
+    model, _ = rewrite(to_onnx(net, SHAPE), [example["PASS"]])
+    assert ops(model) == {"Relu": 1, "Sigmoid": 1}
+    assert_same(model, net, SHAPE)
+
+
 def test_batch_norm_that_the_exporter_left_is_folded():
     net = randomised(nn.Sequential(nn.Conv2d(32, 8, 3), nn.BatchNorm2d(8)))
     net[1].running_mean.normal_()
@@ -43,7 +57,7 @@ def test_batch_norm_that_the_exporter_left_is_folded():
     assert_same(result, net, SHAPE)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", slow_except(["tensorrt"], TARGETS))
 @pytest.mark.parametrize(("name", "opset"), [("shufflenet_v2_x0_5", 11), ("squeezenet1_1", 13), ("swin_t", 17)])
 def test_other_peoples_networks(name, opset, target):
     torch.manual_seed(0)
