@@ -6,6 +6,7 @@ import sys
 import zipfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from mqa_deploy import DeployError
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.export.loading.user_code import Resolver
-from tests.support.checkpoints import demo_model, save, untrained, with_user_block
+from tests.support.checkpoints import demo_model, save, untrained, user_block, with_user_block
 
 BLOCK = """
 class Gate(nn.Module):
@@ -238,3 +239,31 @@ def test_settings_are_plain_data_and_a_yaml_is_never_a_path(tmp_path):
     model.yaml = "other.yaml"
     with pytest.raises(DeployError, match="expected an Ultralytics"):
         load_checkpoint(save(model, tmp_path / "c.pt"))
+
+
+class WithState:
+    """Pickles as an instance of `cls` with this state, whatever form that has."""
+
+    def __init__(self, cls, state):
+        self.cls, self.state = cls, state
+
+    def __reduce__(self):
+        return self.cls, (), self.state
+
+
+@pytest.mark.parametrize(
+    ("cls", "state"),
+    [
+        (torch.nn.Identity, [("__reduce_ex__", torch.nn.Identity())]),
+        (torch.nn.Identity, (["__module__", "planted"],)),
+        (torch.nn.Identity, {"__module__": "planted"}),
+        (SimpleNamespace, [("harmless", 1)]),
+    ],
+)
+def test_state_in_any_form_cannot_redirect_saving(tmp_path, cls, state):
+    model = demo_model()
+    model.note = WithState(cls, state)
+    with pytest.raises(DeployError, match="was not run"):
+        load_checkpoint(save(model, tmp_path / "bad.pt"))
+
+

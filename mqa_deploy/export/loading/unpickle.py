@@ -9,7 +9,7 @@ import pickle
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -132,7 +132,7 @@ class Rebuilder:
             built = self._reference(item.path)
         elif isinstance(item, dict):
             pairs = [(self.build(key), self.build(value)) for key, value in item.items()]
-            _refuse_special_methods(pairs)
+            _refuse_special_names(pairs)
             built = OrderedDict(pairs) if isinstance(item, OrderedDict) else dict(pairs)
         elif type(item) in (list, tuple, set):
             built = type(item)(map(self.build, item))
@@ -180,8 +180,7 @@ class Rebuilder:
         if issubclass(cls, tuple):
             return tuple.__new__(cls, self.build(record.args))
         built = self._built[id(record)] = cls.__new__(cls)
-        state = self.build(record.state or {})
-        getattr(built, "__setstate__", vars(built).update)(state)
+        _set_state(built, self.build(record.state or {}))
         return built
 
     def _method(self, owner: Any, name: str) -> Any:
@@ -208,11 +207,26 @@ def plain_data(item: Any) -> Any:
     return None if callable(item) else item
 
 
-def _refuse_special_methods(attributes: list[tuple[Any, Any]]) -> None:
-    """Copying or saving an object calls its `__deepcopy__` or `__reduce_ex__`, even one that is a mere attribute."""
+def _set_state(built: Any, state: Any) -> None:
+    if hasattr(type(built), "__setstate__"):
+        type(built).__setstate__(built, state)
+    elif isinstance(state, dict):
+        vars(built).update(state)
+    else:
+        raise Tampered(f"fill a {type(built).__name__} from a {type(state).__name__}")
+    # `__setstate__` may take its state in any form, such as a list of pairs, so the result is what counts.
+    _refuse_special_names(getattr(built, "__dict__", {}).items())
+
+
+def _refuse_special_names(attributes: Iterable[tuple[Any, Any]]) -> None:
+    """Copying or saving an object calls its `__deepcopy__` or `__reduce_ex__`, even one that is a mere attribute.
+
+    Saving it can also import the module that its `__module__` names.
+    """
     for name, value in attributes:
-        if isinstance(name, str) and name.startswith("__") and name.endswith("__") and callable(value):
-            raise Tampered(f"replace the method {name}")
+        is_special = isinstance(name, str) and name.startswith("__") and name.endswith("__")
+        if is_special and (callable(value) or name == "__module__"):
+            raise Tampered(f"replace an object's {name}")
 
 
 def _bare_tensor(tensor: torch.Tensor) -> torch.Tensor:
