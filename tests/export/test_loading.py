@@ -267,3 +267,9 @@ def test_state_in_any_form_cannot_redirect_saving(tmp_path, cls, state):
         load_checkpoint(save(model, tmp_path / "bad.pt"))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_block_with_weight_norm_is_exported(tmp_path):
+    source = user_block("return self.conv(x)", "self.conv = nn.utils.weight_norm(nn.Conv2d(64, 64, 1))")
+    path, code, model = with_user_block(tmp_path, source)
+    assert same_model(load_checkpoint(path, [code]), model)
+    assert export(path, code=[code], imgsz=(64, 64)).notes == []

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 import ultralytics.nn.tasks
 from torch import nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, sha256
@@ -35,6 +36,8 @@ PURE_FUNCTIONS = {
     f"{function.__module__}.{function.__name__}": function
     for function in [*(getattr(nn.functional, name) for name in ACTIVATIONS), nn.functional.softmax, torch.tanh]
 }
+# The hook of `nn.utils.weight_norm`. It only multiplies two of a layer's tensors, and stores the product on the layer.
+PURE_HOOKS = {"torch.nn.utils.weight_norm.WeightNorm": WeightNorm}
 
 
 def import_code(source: PathLike) -> ModuleType:
@@ -169,6 +172,8 @@ def _find_installed(path: str) -> Any:
     module_name, _, name = path.rpartition(".")
     if path in PURE_FUNCTIONS:
         return PURE_FUNCTIONS[path]
+    if path in PURE_HOOKS:
+        return PURE_HOOKS[path]
     if _within(module_name, NOT_LAYERS) or "__" in module_name:
         return None
     # A fork's parser has already imported its blocks, wherever they live.
