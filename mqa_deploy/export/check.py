@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import torch
 
-from mqa_deploy.checking.probes import probe_images
+from mqa_deploy.checking.probes import extreme_images, probe_images
 from mqa_deploy.checking.tensors import FP32_TOLERANCE, GraphRun, first_divergence, layer_of, relative_error
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import INPUT, Canvas, Manifest, canvas_text
@@ -34,9 +34,13 @@ class CheckedShapes(NamedTuple):
 
 
 def images_to_check(shapes: list[InputShape]) -> Iterator[np.ndarray]:
-    """Images that no trace saw: one batch for each shape, and a dark and a bright one for the first."""
-    yield from (probe_images(shapes[0]), probe_images(shapes[0], 1) // 4, probe_images(shapes[0], 2) // 4 + 192)
-    yield from map(probe_images, shapes[1:])
+    """Images that no trace saw: one batch for each shape, and dark, bright and extreme ones for the first."""
+    first, *others = shapes
+    yield probe_images(first)
+    yield probe_images(first, seed=1) // 4
+    yield probe_images(first, seed=2) // 4 + 192
+    yield from extreme_images(first)
+    yield from map(probe_images, others)
 
 
 class Reference:
