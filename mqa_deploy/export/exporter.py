@@ -152,6 +152,7 @@ def to_onnx(
         progress("Tracing the model")
         traced = trace(network, manifest, canvas)
         _refuse_frozen_data(traced)
+        _refuse_lost_writes(traced)
         progress("Simplifying and folding the graph")
         simplified = simplify(traced.model)
         if not any_shape:
@@ -177,6 +178,16 @@ def _refuse_frozen_data(traced: Trace) -> None:
             f"The model turns a value that depends on the image, or on chance, into a Python value: in "
             f"{traced.froze_data[0]}. An export would keep one outcome for every image. Nothing was written. "
             "Write it with tensor operations, such as torch.where, or remove it if it only logs."
+        )
+
+
+def _refuse_lost_writes(traced: Trace) -> None:
+    """The check may miss such a write, since it may change nothing on most images."""
+    if traced.lost_writes:
+        raise DeployError(
+            f"The model writes to a tensor in place, and then reads the result through another view of it: in "
+            f"{traced.lost_writes[0]}. ONNX has no shared memory, so an export would lose the write. Nothing was "
+            "written. Compute a new tensor, as in y = y * c, or assign to a slice, as in y[:, :32] = ..."
         )
 
 

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from mqa_deploy.export.torch_internals import TracedValue
+
 READS_SIZE = {"size", "numel"}
-# These take only a shape or a type from their first operand.
-READS_SHAPE = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+# For these operations, the position of the operand that gives at most a shape and a type, and none of its content.
+SHAPE_OPERAND = {
+    **dict.fromkeys(READS_SIZE, 0),
+    **dict.fromkeys(["zeros_like", "ones_like", "full_like", "empty_like"], 0),
+    **dict.fromkeys(["new_zeros", "new_ones", "new_full", "new_empty"], 0),
+    **dict.fromkeys(["expand_as", "view_as", "reshape_as"], 1),
+}
 RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform", "poisson", "exponential")
 SHAPED_BY_DATA = ("nonzero", "argwhere", "masked_select", "unique", "_unique", "bincount")
 VIEWS = {"select", "slice", "narrow", "view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze"}
@@ -34,68 +39,76 @@ class Origin(Enum):
 
 class Origins:
     def __init__(self, images: Tensor) -> None:
-        self._images = _traced(images).unique()
+        self._images_id = TracedValue.of(images).id
         self._has_regular_shape: set[int] = set()
 
     def of(self, tensor: Tensor) -> Origin:
         if not isinstance(tensor, Tensor):  # the tracer hands some sizes out as plain numbers
             return Origin.SHAPES
-        values = list(_ancestors(_traced(tensor), set(), through_shapes=False))
-        ops = {_op(value.node()) for value in values}
-        if any(value.unique() == self._images for value in values) or any(op.startswith(RANDOM) for op in ops):
+        value = TracedValue.of(tensor)
+        ancestors = list(_ancestors(value, set(), through_shapes=False))
+        ops = {ancestor.op for ancestor in ancestors}
+        if self._include_the_images(ancestors) or any(op.startswith(RANDOM) for op in ops):
             return Origin.DATA
-        if not ops & (READS_SIZE | READS_SHAPE):
+        if ops.isdisjoint(SHAPE_OPERAND):
             return Origin.CONSTANTS
-        if self._reads_irregular_shape(tensor):
+        if self._reads_irregular_shape(value):
             return Origin.DATA
-        return Origin.SIZES if ops <= READS_SIZE | SIZE_ARITHMETIC else Origin.SHAPES
+        if ops <= READS_SIZE | SIZE_ARITHMETIC:
+            return Origin.SIZES
+        return Origin.SHAPES
 
-    def _reads_irregular_shape(self, tensor: Tensor) -> bool:
+    def _include_the_images(self, values: list[TracedValue]) -> bool:
+        return any(value.id == self._images_id for value in values)
+
+    def _reads_irregular_shape(self, value: TracedValue) -> bool:
         """Whether a size comes from something like `x[x > 0]`, whose length depends on the image."""
         seen = set(self._has_regular_shape)
-        for value in _ancestors(_traced(tensor), seen, through_shapes=True):
-            if _is_shaped_by_data(value.node()):
-                sources = _ancestors(value, set(), through_shapes=False)
-                if any(source.unique() == self._images for source in sources):
+        for ancestor in _ancestors(value, seen, through_shapes=True):
+            if _is_shaped_by_data(ancestor):
+                sources = list(_ancestors(ancestor, set(), through_shapes=False))
+                if self._include_the_images(sources):
                     return True
         self._has_regular_shape = seen
         return False
 
 
-def _traced(tensor: Tensor) -> Any:
-    return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+def _is_shaped_by_data(value: TracedValue) -> bool:
+    if value.op == "index":
+        indices = value.operands[1].operands
+        return any(index.is_boolean_tensor for index in indices)
+    if value.op == "where":
+        return len(value.operands) == 1  # this form lists the positions that are true
+    return value.op.startswith(SHAPED_BY_DATA)
 
 
-def _op(node: Any) -> str:
-    return node.kind().partition("::")[2]
-
-
-def _is_shaped_by_data(node: Any) -> bool:
-    if _op(node) == "index":
-        indices = node.inputsAt(1).node().inputs()
-        return any(index.isCompleteTensor() and index.type().scalarType() == "Bool" for index in indices)
-    return _op(node).startswith(SHAPED_BY_DATA) or (_op(node) == "where" and node.inputsSize() == 1)
-
-
-def _ancestors(start: Any, seen: set[int], through_shapes: bool) -> Iterator[Any]:
-    """A traced value and all that it was computed from, but for those in `seen`, to which they are added."""
+def _ancestors(start: TracedValue, seen: set[int], through_shapes: bool) -> Iterator[TracedValue]:
+    """A value and all that it was computed from. Values in `seen` are skipped, and the others are added to it."""
     pending = [start]
     while pending:
         value = pending.pop()
-        if value.unique() in seen:
+        if value.id in seen:
             continue
-        seen.add(value.unique())
+        seen.add(value.id)
         yield value
-        sources = list(value.node().inputs())
-        if not through_shapes and _op(value.node()) in READS_SIZE | READS_SHAPE:
-            sources = sources[1:]
-        pending += [*sources, *_writes_into(value)]
+        pending.extend(_sources(value, through_shapes))
+        pending.extend(_writes_into(value))
 
 
-def _writes_into(value: Any) -> Iterator[Any]:
+def _sources(value: TracedValue, through_shapes: bool) -> list[TracedValue]:
+    """The operands whose content goes into the value and, with `through_shapes`, those whose shape does."""
+    operands = value.operands
+    if value.op == "type_as":
+        return operands[:1]
+    if value.op in SHAPE_OPERAND and not through_shapes:
+        del operands[SHAPE_OPERAND[value.op]]
+    return operands
+
+
+def _writes_into(value: TracedValue) -> Iterator[TracedValue]:
     """The results of in-place operations on a view of the value, such as `value[0] = other`."""
-    for use in value.uses():
-        if use.offset == 0 and _op(use.user) in VIEWS:
-            yield from _writes_into(use.user.output())
-        elif use.offset == 0 and _op(use.user).endswith("_") and not _op(use.user).endswith("__"):
-            yield from use.user.outputs()
+    for result in value.results_as_first_operand():
+        if result.op in VIEWS:
+            yield from _writes_into(result)
+        elif result.op.endswith("_") and not result.op.endswith("__"):
+            yield result

@@ -2,10 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import onnx
 import torch
@@ -15,14 +12,21 @@ from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.manifest import INPUT, Canvas, Manifest
 from mqa_deploy.core.onnx_files import copy_of
-from mqa_deploy.export.frozen_values import FrozenValues, SourceLine
+from mqa_deploy.core.patching import replaced
+from mqa_deploy.export.frozen_values import FrozenValues
+from mqa_deploy.export.lost_writes import LostWrites
 from mqa_deploy.export.network import RawOutputModel
+from mqa_deploy.export.origins import Origins
+from mqa_deploy.export.source_lines import SourceLine, Steps, recording_steps, took_the_same_path
+from mqa_deploy.export.torch_internals import replacing_unfold, reporting_hashes
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
 
 # 17 is the highest that TensorRT 8.6 reads. Later ones are tried only for operators that need them.
 OPSETS = (17, 18, 20)
 # No check draws its images with this seed, so whatever a trace keeps of its own image shows as an error.
 TRACE_SEED = 1000
+DeclaredShapes = dict[str, list[Any]]
+"""The shape of the input and of each output. An axis that varies has a name in place of a number."""
 
 
 class Trace(NamedTuple):
@@ -35,6 +39,8 @@ class Trace(NamedTuple):
     """Whether it also froze something that we cannot follow, and that may vary with the input's shape."""
     froze_data: list[SourceLine]
     """Where the code turned the image's content into a Python value."""
+    lost_writes: list[SourceLine]
+    """Where the code made an in-place write that the graph lacks."""
 
 
 class WithTaps(nn.Module):
@@ -50,26 +56,62 @@ class WithTaps(nn.Module):
             return (*self.network(images), *taps.values())
 
 
+class WatchedForward:
+    """Stands in for a network's `forward` during a trace, and keeps what it saw in the latest pass."""
+
+    frozen: FrozenValues
+    writes: LostWrites
+    steps: Steps
+
+    def __init__(self, network: nn.Module) -> None:
+        self._forward = network.forward
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The network's outputs, followed by the sizes that it froze."""
+        origins = Origins(images)
+        self.frozen = FrozenValues(origins)
+        self.writes = LostWrites(origins)
+        with self.writes, self.frozen, reporting_hashes(self.frozen.note_hashed), recording_steps() as steps:
+            outputs = self._forward(images)
+        self.steps = steps
+        return (*outputs, *self.frozen.sizes)
+
+    def runs_differently_untraced(self, images: Tensor) -> bool:
+        """Code can tell that it is traced, as `isinstance(size, int)` does, and then hide a branch from the trace."""
+        try:
+            with torch.no_grad(), recording_steps() as untraced_steps:
+                self._forward(images)
+        except Exception:  # the user's code can raise anything, and the check will report it
+            return True
+        return not took_the_same_path(self.steps, untraced_steps)
+
+
+def traced_batch(manifest: Manifest) -> int:
+    """Two images where the batch may vary, since a size of 1 broadcasts and would hide mistakes."""
+    return min(manifest.max_batch, 2)
+
+
 def trace(network: nn.Module, manifest: Manifest, canvas: Canvas) -> Trace:
-    images = torch.from_numpy(probe_images(manifest.input_shape(canvas, min(manifest.max_batch, 2)), TRACE_SEED))
+    images = torch.from_numpy(probe_images(manifest.input_shape(canvas, traced_batch(manifest)), TRACE_SEED))
     shapes = _declared_shapes(manifest)
-    with _watching(network) as watchers, warnings.catch_warnings(record=True) as caught:
+    watched = WatchedForward(network)
+    with replaced(network, "forward", watched), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        whole = _export(network, images, shapes)
-    for output in whole.graph.output[: len(manifest.outputs)]:
+        with_frozen_sizes = _export_at_lowest_opset(network, images, shapes)
+    for output in with_frozen_sizes.graph.output[: len(manifest.outputs)]:
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shapes[output.name]))
-    _strip_sources(whole.graph)
-    frozen, model = watchers[-1], copy_of(whole)
-    own_outputs = len(whole.graph.output) - len(frozen.sizes)
-    del model.graph.output[own_outputs:]
-    sizes = {
-        output.name: size.item() for output, size in zip(whole.graph.output[own_outputs:], frozen.sizes, strict=True)
-    }
-    is_unexplained = any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught)
-    return Trace(model, whole, sizes, frozen.has_others or is_unexplained, frozen.from_data)
+    _strip_sources(with_frozen_sizes.graph)
+    model, frozen_sizes = _split_off_sizes(with_frozen_sizes, watched.frozen.sizes)
+
+    tracer_warned = any(issubclass(warning.category, torch.jit.TracerWarning) for warning in caught)
+    froze_others = watched.frozen.has_others or tracer_warned
+    has_other_shapes = not manifest.fixed_canvas or manifest.max_batch > 1
+    if has_other_shapes and not froze_others:
+        froze_others = watched.runs_differently_untraced(images)
+    return Trace(model, with_frozen_sizes, frozen_sizes, froze_others, watched.frozen.from_data, watched.writes.lines)
 
 
-def _declared_shapes(manifest: Manifest) -> dict[str, list[Any]]:
+def _declared_shapes(manifest: Manifest) -> DeclaredShapes:
     batch = "batch" if manifest.max_batch > 1 else 1
     height, width = manifest.imgsz if manifest.fixed_canvas else ("height", "width")
     anchors = len(anchor_grid(manifest.imgsz, manifest.strides)) if manifest.fixed_canvas else "anchors"
@@ -79,55 +121,60 @@ def _declared_shapes(manifest: Manifest) -> dict[str, list[Any]]:
     }
 
 
-@contextmanager
-def _watching(network: nn.Module) -> Iterator[list[FrozenValues]]:
-    """Records what each forward pass freezes, and has it return the frozen sizes after its own outputs."""
-    watchers, forward = [], network.forward
-
-    def watched(images: Tensor) -> tuple[Tensor, ...]:
-        with FrozenValues(images) as frozen:
-            watchers.append(frozen)
-            return (*forward(images), *frozen.sizes)
-
-    with patch.object(network, "forward", watched):
-        yield watchers
+def _split_off_sizes(whole: onnx.ModelProto, sizes: list[Tensor]) -> tuple[onnx.ModelProto, dict[str, float]]:
+    """A copy of the graph without its last outputs, which are the frozen sizes; and their values by name."""
+    own_outputs = len(whole.graph.output) - len(sizes)
+    model = copy_of(whole)
+    del model.graph.output[own_outputs:]
+    size_outputs = whole.graph.output[own_outputs:]
+    return model, {output.name: size.item() for output, size in zip(size_outputs, sizes, strict=True)}
 
 
-def _export(network: nn.Module, images: Tensor, shapes: dict[str, list[Any]]) -> onnx.ModelProto:
-    varying = {name: {i: dim for i, dim in enumerate(shape) if isinstance(dim, str)} for name, shape in shapes.items()}
-    for opset in OPSETS:
-        buffer = io.BytesIO()
-        try:
-            with patch.object(Tensor, "unfold", _unfold):
-                torch.onnx.export(
-                    network,
-                    (images,),
-                    buffer,  # type: ignore[arg-type]
-                    dynamo=False,
-                    opset_version=opset,
-                    input_names=[INPUT],
-                    output_names=[name for name in shapes if name != INPUT],
-                    dynamic_axes=varying,
-                )
-            break
-        except DeployError:
-            raise
-        except Exception as error:  # the user's code can raise anything
-            if opset == OPSETS[-1] or not isinstance(error, torch.onnx.errors.UnsupportedOperatorError):
-                raise DeployError(
-                    f"PyTorch could not trace the model. {type(error).__name__}: {brief(error)}"
-                ) from error
+def _export_at_lowest_opset(network: nn.Module, images: Tensor, shapes: DeclaredShapes) -> onnx.ModelProto:
+    try:
+        for opset in OPSETS[:-1]:
+            try:
+                return _export(network, images, shapes, opset)
+            except torch.onnx.errors.UnsupportedOperatorError:
+                continue
+        return _export(network, images, shapes, OPSETS[-1])
+    except DeployError:
+        raise
+    except Exception as error:  # the user's code can raise anything
+        raise DeployError(f"PyTorch could not trace the model. {type(error).__name__}: {brief(error)}") from error
+
+
+def _export(network: nn.Module, images: Tensor, shapes: DeclaredShapes, opset: int) -> onnx.ModelProto:
+    varying_axes = {
+        name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)} for name, shape in shapes.items()
+    }
+    buffer = io.BytesIO()
+    with replacing_unfold(_unfold):
+        torch.onnx.export(
+            network,
+            (images,),
+            buffer,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=opset,
+            input_names=[INPUT],
+            output_names=[name for name in shapes if name != INPUT],
+            dynamic_axes=varying_axes,
+        )
     return onnx.load_from_string(buffer.getvalue())
 
 
 def _unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """The exporter needs fixed sizes for `Tensor.unfold`, so it is traced as the plain operations that it equals."""
-    axis, count = dimension % tensor.ndim, (tensor.shape[dimension] - size) // step + 1
+    axis = dimension % tensor.ndim
+    count = (tensor.shape[dimension] - size) // step + 1
     if size == step:
-        picked = tensor[(slice(None),) * axis + (slice(count * size),)]
+        earlier_axes = (slice(None),) * axis
+        picked = tensor[(*earlier_axes, slice(count * size))]
     else:
-        picked = tensor.index_select(axis, (torch.arange(count)[:, None] * step + torch.arange(size)).flatten())
+        starts = torch.arange(count)[:, None] * step
+        picked = tensor.index_select(axis, (starts + torch.arange(size)).flatten())
     tiles = picked.reshape(*tensor.shape[:axis], count, size, *tensor.shape[axis + 1 :])
+    # `unfold` puts the axis that runs through each tile last.
     return tiles.permute(*range(axis + 1), *range(axis + 2, tiles.ndim), axis + 1)
 
 

@@ -1,5 +1,9 @@
 """What a trace freezes is found: a branch on the image is refused, and one on a size is run wherever it matters."""
 
+import copy
+from contextlib import suppress
+
+import einops
 import pytest
 import torch
 
@@ -31,6 +35,25 @@ def written_through_a_view(x):
     return x * 2 if level.sum() > 1e9 else x
 
 
+def assertion_caught(x):
+    try:
+        assert x.mean() < 1e9
+    except AssertionError:
+        return -x
+    return x
+
+
+def assertion_caught_by_the_caller(x):
+    with suppress(ValueError):
+        return with_assertions(x)
+    return -x
+
+
+def value_kept_from_an_assertion(x):
+    assert (level := x.mean().item()) > 0
+    return x / level
+
+
 def with_assertions(x):
     assert torch.isfinite(x).all()
     if x.min() < 0:
@@ -52,7 +75,21 @@ def with_assertions(x):
         lambda x: x * 2 if len(x[x > 250]) > 10**6 else x,
         lambda x: x * 2 if torch.rand(1) < 1e-9 else x,
         lambda x: x * 2 if x.data.mean() > 1e9 else x,
+        lambda x: x * x.new_tensor([x.mean() > 9]),
+        lambda x: x * x.new([x.mean()]),
+        lambda x: x * torch.asarray([x.mean() > 9]),
+        lambda x: x * torch.as_tensor(data=[x.mean()]),
+        lambda x: x[:, [x.argmax() % 3, 0]],
+        lambda x: x * float(f"{x.mean():.4f}"),
+        lambda x: x * len(str(x.mean())),
+        lambda x: x + copy.deepcopy(x),
+        lambda x: x + torch.from_dlpack(x),
+        lambda x: x * float(x.mean().type_as(torch.ones(1))),
+        lambda x: x * float(torch.ones(1).expand_as(x[x > 99]).sum()),
         written_through_a_view,
+        assertion_caught,
+        assertion_caught_by_the_caller,
+        value_kept_from_an_assertion,
     ],
 )
 def test_each_way_to_freeze_the_image_is_seen(function):
@@ -66,6 +103,9 @@ def test_each_way_to_freeze_the_image_is_seen(function):
         lambda x: torch.where(x.mean() > 9, x * 2, x),
         lambda x: x.reshape(x.shape[0], -1, x.shape[3])[:, : x.shape[2]].unsqueeze(1),
         lambda x: x * int(x.shape[1]) ** -0.5 * float(torch.tensor([2.0]).sum()),
+        lambda x: x * float(torch.ones(3).type_as(x).sum()),
+        lambda x: x * x.new_tensor([2.0]) * torch.asarray(x),
+        lambda x: einops.rearrange(x, "b c h w -> b c w h"),
     ],
 )
 def test_code_that_freezes_nothing_that_varies_needs_only_the_usual_shapes(function):
@@ -82,6 +122,16 @@ def test_code_that_freezes_nothing_that_varies_needs_only_the_usual_shapes(funct
         (lambda x: x * 2 if torch.ones_like(x)[0, 0].sum() == 8 else x, [(1, 64, 128), (1, 128, 64)]),
         (lambda x: x * 2 if x.shape[2] & 4 == 0 else x, [(1, 64, 128), (1, 96, 64)]),
         (lambda x: x * 2 if len(x) == 5 else x, [(5, 32, 160)]),
+        (lambda x: x * 2 if x.shape[3] in {2, 4} else x, [(1, 96, 64), (1, 64, 128)]),
+        (lambda x: x * {(2, 3): 0.5}.get(x.shape[2:], 1.0), [(1, 64, 96)]),
+        (lambda x: x * {(4, 3): 0.5}.get((x.shape[0], x.shape[3]), 1.0), [(4, 64, 96)]),
+        (lambda x: x * 2 if str(x.shape[3]) == "3" else x, [(1, 64, 96)]),
+        (lambda x: x * 2 if f"{x.shape[2]}x{x.shape[3]}" == "2x3" else x, [(1, 64, 96)]),
+        (lambda x: x * 2 if isinstance(x.shape[3], int) and x.shape[3] == 3 else x, [(1, 64, 96), (6, 64, 96)]),
+        (lambda x: x * 2 if not torch.jit.is_tracing() and x.shape[3] == 3 else x, [(1, 64, 96)]),
+        (lambda x: x * 2 if x.shape[0] > 2 and x.shape[3] == 3 else x, [(3, 64, 96), (3, 160, 96)]),
+        (lambda x: x / float(torch.ones(1).expand_as(x[0, 0]).sum()), [(1, 64, 96)]),
+        (lambda x: x / float(torch.ones(x.shape).view_as(x).reshape_as(x).sum()), [(1, 64, 96)]),
     ],
 )
 def test_every_shape_that_takes_another_path_is_checked(function, sizes):
@@ -104,8 +154,8 @@ def test_a_branch_that_no_test_image_takes_is_refused(tmp_path, imgsz):
 
 
 def test_a_fixed_canvas_is_checked_on_images_that_the_trace_never_saw(tmp_path):
-    # DLPack takes the numbers out of the trace in a way that only the comparison can see.
-    path, code, _ = with_user_block(tmp_path, user_block("return x + torch.from_dlpack(x.contiguous())"))
+    # A DLPack capsule takes the numbers out of the trace in a way that only the comparison can see.
+    path, code, _ = with_user_block(tmp_path, user_block("return x + torch.from_dlpack(torch.to_dlpack(x + 0))"))
     with pytest.raises(DeployError, match=r"does not match PyTorch.*first at model\.8"):
         export(path, code=[code], imgsz=(64, 96))
 

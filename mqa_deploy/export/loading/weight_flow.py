@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mqa_deploy.export.frozen_values import tensors_in
+from mqa_deploy.export.tensors import tensors_in
 
 IMAGES = "the images"
 
