@@ -27,7 +27,9 @@ class TorchRunner(Runner):
 
     def __init__(self, manifest: Manifest, network: RawOutputModel, lock: Lock, shape: tuple[int, ...]) -> None:
         super().__init__(manifest)
-        self.images, self._network, self._lock = np.empty(shape, np.uint8), network, lock
+        self.images = np.empty(shape, np.uint8)
+        self._network = network
+        self._lock = lock
 
     def infer(self) -> Tensors:
         with self._lock:  # the head caches its anchors
@@ -55,20 +57,21 @@ class TorchBackend(Backend):
         if threads := device_options.library_threads:
             torch.set_num_threads(threads)
         self.manifest, _ = describe(checkpoint, head, imgsz)
-        self.network, self._lock = RawOutputModel(checkpoint, self.manifest.head), Lock()
+        self.network = RawOutputModel(checkpoint, self.manifest.head)
+        self._lock = Lock()
         for note in check_weights_are_used(checkpoint, allow_unused_weights):
             warnings.warn(note, stacklevel=2)
         self.description = f"PyTorch {torch.__version__} on cpu, fp32"
 
     def runner(self, batch: int, canvas: Canvas, overlapped: bool = False) -> AbstractContextManager[Runner]:
-        return nullcontext(
-            TorchRunner(self.manifest, self.network, self._lock, self.manifest.input_shape(canvas, batch))
-        )
+        shape = self.manifest.input_shape(canvas, batch)
+        return nullcontext(TorchRunner(self.manifest, self.network, self._lock, shape))
 
     def inner_tensors(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """From a trace at this very shape, which names its tensors as an export does."""
         exact = replace(self.manifest, imgsz=images.shape[1:3], fixed_canvas=True)
-        return run_exposed(simplify(trace(self.network, exact, exact.imgsz).model), {INPUT: images})
+        traced = trace(self.network, exact, exact.imgsz)
+        return run_exposed(simplify(traced.model), {INPUT: images})
 
     def close(self) -> None:
         pass

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -20,10 +21,10 @@ from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.core.targets import ONNX_SUFFIXES, check_suffix
 from mqa_deploy.export.check import CheckedShapes, Mismatch, Reference, images_to_check
 from mqa_deploy.export.coverage import InputShape, shapes_to_check
-from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint
+from mqa_deploy.export.loading.checkpoint import Checkpoint, load_checkpoint, rounded_up
 from mqa_deploy.export.loading.unused_weights import check_weights_are_used
 from mqa_deploy.export.network import RawOutputModel
-from mqa_deploy.export.trace import Trace, trace
+from mqa_deploy.export.trace import Trace, trace, traced_batch
 from mqa_deploy.graph_opt import rewrite
 from mqa_deploy.graph_opt.common_passes import NORMALISE, PORTABLE
 from mqa_deploy.graph_opt.editor import PassReport
@@ -31,6 +32,9 @@ from mqa_deploy.graph_opt.layouts.to_ultralytics import to_ultralytics
 from mqa_deploy.graph_opt.simplify import simplify
 from mqa_deploy.runtime.backends.onnxruntime import run_exposed
 from mqa_deploy.runtime.tasks.detect import DETECT
+
+# Ultralytics runs every file with varying shapes at this size.
+ULTRALYTICS_SIZE = (640, 640)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Exported:
     reports: list[PassReport]
     notes: list[str]
     path: Path | None = None
+    error_limit: float = FP32_TOLERANCE
+    """The largest `error` with which an export is still written."""
 
 
 def export(
@@ -65,31 +71,44 @@ def export(
     if layout not in ("native", "ultralytics"):
         raise DeployError(f"Got the layout {layout!r}; expected 'native' or 'ultralytics'.")
     progress("Loading the checkpoint")
-    loaded, notes = load_checkpoint(checkpoint, code), []
-    size = describe(loaded, head, imgsz, batch)[0].imgsz
-    if layout == "ultralytics" and not isinstance(imgsz, tuple) and size != (640, 640):
-        imgsz, notes = (
-            size,
-            ["The canvas is fixed: Ultralytics runs a file with varying shapes at 640, whatever its size."],
-        )
+    loaded = load_checkpoint(checkpoint, code)
+    convert = to_onnx if layout == "native" else _to_ultralytics_onnx
+    exported = convert(loaded, head, imgsz, batch, optimize, progress, allow_unused_weights=allow_unused_weights)
+    save_onnx(exported.model, path)
+    return replace(exported, path=path)
+
+
+def _to_ultralytics_onnx(
+    checkpoint: Checkpoint,
+    head: Head | None,
+    imgsz: int | Canvas | None,
+    batch: int,
+    optimize: bool,
+    progress: Progress,
+    *,
+    allow_unused_weights: bool,
+) -> Exported:
+    """Our export, with Ultralytics' input and output around it."""
+    manifest, _ = describe(checkpoint, head, imgsz, batch)
+    notes = []
+    if not isinstance(imgsz, tuple) and manifest.imgsz != ULTRALYTICS_SIZE:
+        imgsz = manifest.imgsz
+        notes.append("The canvas is fixed: Ultralytics runs a file with varying shapes at 640, whatever its size.")
+    canvas_varies = not isinstance(imgsz, tuple)
     # Ultralytics varies the canvas only for a file whose batch varies too.
-    any_shape = layout == "ultralytics" and not isinstance(imgsz, tuple)
-    largest_batch = max(batch, 3) if any_shape else batch
+    largest_batch = max(batch, 3) if canvas_varies else batch
     exported = to_onnx(
-        loaded,
+        checkpoint,
         head,
         imgsz,
         largest_batch,
         optimize,
         progress,
         allow_unused_weights=allow_unused_weights,
-        any_shape=any_shape,
+        any_shape=canvas_varies,
     )
-    if layout == "ultralytics":
-        model = to_ultralytics(exported.model, exported.manifest, batch)
-        exported = replace(exported, model=model, notes=exported.notes + notes)
-    save_onnx(exported.model, path)
-    return replace(exported, path=path)
+    model = to_ultralytics(exported.model, exported.manifest, batch)
+    return replace(exported, model=model, notes=exported.notes + notes)
 
 
 def describe(
@@ -101,9 +120,7 @@ def describe(
     notes = list(checkpoint.notes)
     if head is None and checkpoint.heads[0] != "nms":
         notes.append("The checkpoint was fused with only its nms-free head left, so that head is used.")
-    asked = checkpoint.imgsz if imgsz is None else (imgsz, imgsz) if isinstance(imgsz, int) else imgsz
-    if not all(0 < side <= MAX_SIDE for side in asked):
-        raise DeployError(f"Got the size {canvas_text(asked)}; expected sides from 1 to {MAX_SIDE}.")
+    asked = _asked_size(checkpoint, imgsz)
     if not 0 < batch <= MAX_BATCH:
         raise DeployError(f"Got --batch {batch}; expected 1 to {MAX_BATCH}.")
     if checkpoint.channels not in (1, 3):
@@ -116,20 +133,36 @@ def describe(
         head=head or checkpoint.heads[0],
         channels=checkpoint.channels,
         max_batch=batch,
-        source={
-            "checkpoint": checkpoint.path.name,
-            "sha256": sha256(checkpoint.path.read_bytes()),
-            "classes_from_code": list(checkpoint.classes_from_code),
-            "mqa-deploy": __version__,
-            "torch": str(torch.__version__),
-            "ultralytics": ultralytics.__version__,
-            "onnxsim": version("onnxsim"),
-        },
+        source=_provenance(checkpoint),
     )
-    size = (asked[0] + -asked[0] % manifest.step, asked[1] + -asked[1] % manifest.step)
+    size = rounded_up(asked, manifest.step)
     if size != tuple(asked):
         notes.append(f"{canvas_text(asked)} was rounded up to {canvas_text(size)}, a multiple of the stride.")
     return replace(manifest, imgsz=size), notes
+
+
+def _asked_size(checkpoint: Checkpoint, imgsz: int | Canvas | None) -> Canvas:
+    if imgsz is None:
+        size = checkpoint.imgsz
+    elif isinstance(imgsz, int):
+        size = (imgsz, imgsz)
+    else:
+        size = imgsz
+    if not all(0 < side <= MAX_SIDE for side in size):
+        raise DeployError(f"Got the size {canvas_text(size)}; expected sides from 1 to {MAX_SIDE}.")
+    return size
+
+
+def _provenance(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        "checkpoint": checkpoint.path.name,
+        "sha256": sha256(checkpoint.path.read_bytes()),
+        "classes_from_code": list(checkpoint.classes_from_code),
+        "mqa-deploy": __version__,
+        "torch": str(torch.__version__),
+        "ultralytics": ultralytics.__version__,
+        "onnxsim": version("onnxsim"),
+    }
 
 
 def to_onnx(
@@ -147,28 +180,35 @@ def to_onnx(
     manifest, notes = describe(checkpoint, head, imgsz, batch)
     network = RawOutputModel(checkpoint, manifest.head)
     notes += check_weights_are_used(checkpoint, allow_unused_weights)
-    reference, failures = Reference(network, manifest), []
+    reference = Reference(network, manifest)
+    failed_traces = []
     for canvas in _canvases_to_trace(network, manifest):
         progress("Tracing the model")
         traced = trace(network, manifest, canvas)
         _refuse_frozen_data(traced)
         _refuse_lost_writes(traced)
+
         progress("Simplifying and folding the graph")
         simplified = simplify(traced.model)
         if not any_shape:
-            write_manifest(simplified, manifest)
+            write_manifest(simplified, manifest)  # the optimiser reads the valid shapes from it
         model, reports = rewrite(simplified, PORTABLE if optimize else NORMALISE)
+
         shapes = shapes_to_check(manifest, traced)
         progress(f"Comparing with PyTorch at {len(shapes)} shapes")
-        found = reference.compare(model, images_to_check(shapes))
-        if found.mismatch is None:
+        checked = reference.compare(model, images_to_check(shapes))
+        if checked.mismatch is None:
             write_manifest(model, manifest)
-            return Exported(model, manifest, found.worst_error, found.shapes, reports, notes + _unanswered_note(found))
-        in_the_trace = reference.compare(traced.model, [found.mismatch.images]).mismatch
-        if in_the_trace is None:
-            raise _blame_optimiser(traced.model, model, found.mismatch)
-        failures.append((canvas, in_the_trace))
-    raise _blame_code(reference, manifest, *failures[-1])
+            notes += _unanswered_note(checked)
+            return Exported(model, manifest, checked.worst_error, checked.shapes, reports, notes)
+
+        # Either the optimiser broke a sound trace, or the trace is wrong and one at another canvas may be right.
+        trace_mismatch = reference.compare(traced.model, [checked.mismatch.images]).mismatch
+        if trace_mismatch is None:
+            raise _blame_optimiser(traced.model, model, checked.mismatch)
+        failed_traces.append((canvas, trace_mismatch))
+    traced_at, mismatch = failed_traces[-1]
+    raise _blame_code(reference, manifest, traced_at, mismatch)
 
 
 def _refuse_frozen_data(traced: Trace) -> None:
@@ -202,7 +242,7 @@ def _unanswered_note(found: CheckedShapes) -> list[str]:
 
 
 def _canvases_to_trace(network: RawOutputModel, manifest: Manifest) -> list[Canvas]:
-    """First one whose maps no usual window divides, so that an `if` around the padding is traced with it."""
+    """The first has sides that no usual window divides, so that padding behind an `if` is part of its trace."""
     if manifest.fixed_canvas:
         return [manifest.imgsz]
     awkward = (19 * manifest.step, 17 * manifest.step)
@@ -214,8 +254,9 @@ def _canvases_to_trace(network: RawOutputModel, manifest: Manifest) -> list[Canv
 
 
 def _blame_optimiser(traced: onnx.ModelProto, optimised: onnx.ModelProto, mismatch: Mismatch) -> DeployError:
-    symptom, feed = mismatch.symptom, {INPUT: mismatch.images}
-    if "differ" in symptom:
+    symptom = mismatch.symptom
+    if mismatch.both_ran:
+        feed = {INPUT: mismatch.images}
         where = first_divergence(run_exposed(traced, feed), run_exposed(optimised, feed), FP32_TOLERANCE)
         symptom += f", first at {where}"
     return DeployError(
@@ -225,12 +266,12 @@ def _blame_optimiser(traced: onnx.ModelProto, optimised: onnx.ModelProto, mismat
 
 
 def _blame_code(reference: Reference, manifest: Manifest, traced_at: Canvas, mismatch: Mismatch) -> DeployError:
-    batch, canvas = len(mismatch.images), mismatch.images.shape[1:3]
-    layer = reference.first_diverging_layer(traced_at, mismatch.images)
-    finding = f"at {canvas_text(canvas)} and batch {batch}, {mismatch.symptom}" + (
-        f", first at {layer}" if layer else ""
-    )
-    if (batch, canvas) == (min(manifest.max_batch, 2), traced_at):
+    batch = len(mismatch.images)
+    canvas = mismatch.images.shape[1:3]
+    finding = f"at {canvas_text(canvas)} and batch {batch}, {mismatch.symptom}"
+    if layer := reference.first_diverging_layer(traced_at, mismatch.images):
+        finding += f", first at {layer}"
+    if canvas == traced_at and batch == traced_batch(manifest):
         advice = "Tracing misses something that the code does there, such as randomness or a branch on its input."
     elif batch > 1 or (canvas == traced_at and manifest.max_batch > 1):
         advice = (

@@ -1,9 +1,9 @@
 """The trained model behind the interface that we export: uint8 BGR images in, raw head outputs out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,13 +12,10 @@ from torch import Tensor, nn
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Head
 from mqa_deploy.export.loading.checkpoint import Checkpoint
+from mqa_deploy.export.ultralytics_internals import PREDICTION_KEYS, returning_every_anchor, without_box_decoding
 from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.runtime.tasks.detect import BOXES, LOGITS
 from mqa_deploy.runtime.tasks.selection import Candidates
-
-
-def _undecoded(predictions: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
-    return predictions["boxes"][:, :4]
 
 
 class RawOutputModel(nn.Module):
@@ -33,7 +30,9 @@ class RawOutputModel(nn.Module):
                 f"{checkpoint.path.name} has no {head} head, only {' and '.join(checkpoint.heads)}: fuse() deletes the "
                 f"head that was not selected. Use --head {checkpoint.heads[0]}, or export the unfused checkpoint."
             )
-        self.yolo, self.head, self.channels = checkpoint.model, head, checkpoint.channels
+        self.yolo = checkpoint.model
+        self.head = head
+        self.channels = checkpoint.channels
         self.register_buffer("bgr_to_rgb", torch.tensor([2, 1, 0]))
         self.eval()
 
@@ -43,8 +42,9 @@ class RawOutputModel(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # The decode reaches none of our outputs. Left in, its cache of anchors would look like a branch on a size.
-        with patch.object(self.detect, "_get_decode_boxes", _undecoded, create=True):
-            return self._raw(self._run(images)[1])
+        with without_box_decoding(self.detect):
+            _, predictions = self._run(images)
+        return self._raw(predictions)
 
     @torch.no_grad()
     def reference(self, images: np.ndarray) -> tuple[Tensors, list[Candidates]]:
@@ -63,33 +63,27 @@ class RawOutputModel(nn.Module):
         """Collects each layer's output, by a name such as "model.11 (MobileMQA)"."""
         taps: dict[str, Tensor] = {}
 
-        def hook_for(name: str) -> Any:
-            return lambda _layer, _inputs, output: taps.update(
-                {name: output.clone()} if torch.is_tensor(output) else {}
-            )
+        def keep(name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+            if torch.is_tensor(output):
+                taps[name] = output.clone()
 
-        layers = enumerate(self.yolo.model)
-        hooks = [layer.register_forward_hook(hook_for(f"model.{i} ({type(layer).__name__})")) for i, layer in layers]
-        try:
+        with ExitStack() as hooks:
+            for index, layer in enumerate(self.yolo.model):
+                name = f"model.{index} ({type(layer).__name__})"
+                hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
             yield taps
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def _run(self, images: Tensor) -> tuple[Tensor, Any]:
+        """The head's decoded rows, and its raw predictions."""
         maps = images.float().permute(0, 3, 1, 2)
         if self.channels == 3:
             maps = maps.index_select(1, self.bgr_to_rgb)
-        self.detect.end2end = self.head == "nms-free"
-        self.detect.postprocess = lambda every_anchor: every_anchor  # top-k is the runtime's job
-        try:
+        with returning_every_anchor(self.detect, self.head):
             return self.yolo((maps / 255).contiguous())
-        finally:
-            del self.detect.postprocess
 
     def _raw(self, predictions: Any) -> tuple[Tensor, Tensor]:
         if isinstance(predictions, dict):
-            predictions = predictions.get("one2one" if self.head == "nms-free" else "one2many", predictions)
+            predictions = predictions.get(PREDICTION_KEYS[self.head], predictions)
         if not isinstance(predictions, dict) or not {"boxes", "scores"} <= set(predictions):
             raise DeployError(
                 f"The head, {type(self.detect).__name__}, does not return YOLO26's raw 'boxes' and 'scores'. "

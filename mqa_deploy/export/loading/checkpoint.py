@@ -1,5 +1,6 @@
 """A training checkpoint, opened as a model that runs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,8 @@ from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.core.manifest import Canvas, Head
 from mqa_deploy.export.loading.unpickle import Missing, PickledObject, Rebuilder, Tampered, plain_data, read_records
 from mqa_deploy.export.loading.user_code import Resolver
+from mqa_deploy.export.torch_internals import forward_hooks_of, saved_children
+from mqa_deploy.export.ultralytics_internals import heads_of, reset_head
 
 OTHER_TASKS = ("Segment", "Pose", "OBB", "World", "YOLOE", "Classif", "RTDETR", "Depth", "Semantic")
 # The averaged weights are the ones that Ultralytics validates and predicts with.
@@ -52,16 +55,36 @@ class Checkpoint:
     @property
     def names(self) -> tuple[str, ...]:
         names = getattr(self.model, "names", {})
-        by_index = {
-            int(index): name for index, name in (names.items() if isinstance(names, dict) else enumerate(names))
-        }
+        if not isinstance(names, dict):
+            names = dict(enumerate(names))
+        by_index = {int(index): name for index, name in names.items()}
         return tuple(str(by_index.get(index, index)) for index in range(self.detect.nc))
 
     @property
     def heads(self) -> list[Head]:
         """Those that `fuse()` has not deleted, Ultralytics' default first."""
-        branches: dict[Head, str] = {"nms": "cv2", "nms-free": "one2one_cv2"}
-        return [head for head, branch in branches.items() if getattr(self.detect, branch, None) is not None]
+        return heads_of(self.detect)
+
+    @property
+    def step(self) -> int:
+        """The sides of the model's input must be multiples of this."""
+        return max(32, int(self.detect.stride.max()))
+
+    @property
+    def canvas(self) -> Canvas:
+        """The size that it was trained at, as the model can take it."""
+        return rounded_up(self.imgsz, self.step)
+
+
+def rounded_up(size: Canvas, step: int) -> Canvas:
+    height, width = size
+    return math.ceil(height / step) * step, math.ceil(width / step) * step
+
+
+def model_record(saved: Any) -> PickledObject | None:
+    """The model among what `read_records` returns. A file may also hold a bare model."""
+    candidates = [saved.get(key) for key in MODEL_KEYS] if isinstance(saved, dict) else [saved]
+    return next((candidate for candidate in candidates if isinstance(candidate, PickledObject)), None)
 
 
 def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint:
@@ -78,7 +101,7 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
     try:
         _prepare_and_try(checkpoint)
     except Exception as error:
-        if rebuilder.missing and any(isinstance(module, Missing) for module in _attributes(model)):
+        if rebuilder.missing and _holds_missing_code(model):
             raise _needs_code(path, rebuilder) from error
         raise DeployError(
             f"{path.name} loads, but its forward pass fails with {type(error).__name__}: {brief(error)}. "
@@ -90,24 +113,30 @@ def load_checkpoint(path: PathLike, code: Sequence[PathLike] = ()) -> Checkpoint
 def _rebuild(path: Path, rebuilder: Rebuilder) -> tuple[Any, dict[str, Any]]:
     """The model, and everything else in the file as plain data."""
     saved = read_records(path)
-    if not isinstance(saved, dict):
-        saved = {"model": saved}
-    record = next((saved[key] for key in MODEL_KEYS if isinstance(saved.get(key), PickledObject)), None)
+    record = model_record(saved)
     if record is None:
         raise DeployError(
             f"{path} holds no model, or weights alone; expected the best.pt or last.pt from Ultralytics' training."
         )
-    _refuse_other_tasks(path, record.path)
+    module, _, class_name = record.path.rpartition(".")
+    if module == tasks.__name__:
+        _refuse_other_tasks(path, class_name)
     try:
-        for part in (record.state, record.state.get("_modules", {})):
+        for part in (record.state, saved_children(record.state)):
             part.pop("criterion", None)  # the loss, which only training needs
-        state = plain_data({key: value for key, value in saved.items() if key not in MODEL_KEYS})
-        state["train_args"] = dict(state.get("train_args") or {})
+        state = _training_state(saved)
         return rebuilder.build(record), state
     except Tampered as error:
         raise DeployError(f"{path} asks to {error}, which no model needs. It was not run. Do not trust it.") from error
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
         raise DeployError(f"The model in {path} could not be rebuilt ({brief(error)}). Copy it again.") from error
+
+
+def _training_state(saved: Any) -> dict[str, Any]:
+    entries = saved if isinstance(saved, dict) else {}
+    state = plain_data({key: value for key, value in entries.items() if key not in MODEL_KEYS})
+    state["train_args"] = dict(state.get("train_args") or {})
+    return state
 
 
 def _check_is_detector(path: Path, model: Any, rebuilder: Rebuilder) -> None:
@@ -139,23 +168,22 @@ def _trained_size(path: Path, train_args: dict[str, Any]) -> Canvas:
         raise DeployError(f"{path} records imgsz={size!r:.60}; expected a size in pixels. Copy it again.") from error
 
 
-def _refuse_other_tasks(path: Path, class_path: str) -> None:
-    name = class_path.rpartition(".")[2]
-    if name.startswith(OTHER_TASKS) and class_path.startswith(("ultralytics.nn.tasks", name)):
-        raise DeployError(f"{path} holds a {name}; mqa-deploy handles YOLO26 detection models only.")
+def _refuse_other_tasks(path: Path, class_name: str) -> None:
+    """`class_name` is that of one of Ultralytics' own models or heads."""
+    if class_name.startswith(OTHER_TASKS):
+        raise DeployError(f"{path} holds a {class_name}; mqa-deploy handles YOLO26 detection models only.")
 
 
-def _attributes(model: nn.Module) -> list[Any]:
-    modules = list(model.modules())
-    hooks = [
-        hook for module in modules for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    ]
-    return [*modules, *hooks, *(value for module in modules for value in vars(module).values())]
+def _holds_missing_code(model: nn.Module) -> bool:
+    for layer in model.modules():
+        parts = [layer, *forward_hooks_of(layer), *vars(layer).values()]
+        if any(isinstance(part, Missing) for part in parts):
+            return True
+    return False
 
 
 def _prepare_and_try(checkpoint: Checkpoint) -> None:
     """Only running the model tells a missing layer from a missing loss."""
     checkpoint.model.float().eval().requires_grad_(False)
-    checkpoint.detect.export, checkpoint.detect.shape = False, None
-    step = max(32, int(checkpoint.detect.stride.max()))
-    checkpoint.model(torch.zeros(1, checkpoint.channels, *(side + -side % step for side in checkpoint.imgsz)))
+    reset_head(checkpoint.detect)
+    checkpoint.model(torch.zeros(1, checkpoint.channels, *checkpoint.canvas))

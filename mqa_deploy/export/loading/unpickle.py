@@ -26,6 +26,7 @@ from mqa_deploy.export.loading.user_code import Resolver
 ALARMING_MODULES = ("importlib", "nt", "os", "pip", "posix", "pty", "runpy", "shutil", "socket", "subprocess", "sys")
 ALARMING_BUILTINS = ("__import__", "compile", "eval", "exec", "open")
 NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace", "ultralytics.utils.IterableSimpleNamespace")
+PLAIN_BUILTINS = {"builtins.slice": slice, "builtins.range": range, "builtins.frozenset": frozenset}
 _ALLOW_LIST_LOCK = threading.Lock()
 READ_ERRORS = (
     pickle.UnpicklingError,
@@ -72,7 +73,9 @@ class Missing(nn.Module):
     forward = __bool__ = __getitem__ = __iter__ = __float__ = __index__ = refuse
 
     def __eq__(self, other: object) -> bool:
-        return self is other or self.refuse()
+        if self is not other:
+            self.refuse()
+        return True
 
     __hash__ = nn.Module.__hash__
 
@@ -92,13 +95,19 @@ def read_records(path: Path) -> Any:
 def _load_with_stand_ins(path: Path) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     for name in names:
-        module, _, function = name.rpartition(".")
-        if module.partition(".")[0] in ALARMING_MODULES or (module == "builtins" and function in ALARMING_BUILTINS):
+        if _is_alarming(name):
             raise DeployError(f"{path} asks to run {name}, which no model needs. It was not run. Do not trust it.")
     stand_ins = [(type("PickledObject", (PickledObject,), {"path": name}), name) for name in names]
     with torch.serialization.safe_globals(list(stand_ins)):
         # Not by its usual name, `torch.load`, which leads back here while a model is being trained.
         return torch.serialization.load(path, map_location="cpu", weights_only=True)
+
+
+def _is_alarming(name: str) -> bool:
+    module, _, function = name.rpartition(".")
+    if module == "builtins":
+        return function in ALARMING_BUILTINS
+    return module.partition(".")[0] in ALARMING_MODULES
 
 
 @contextmanager
@@ -114,6 +123,8 @@ def _only_torchs_own_globals() -> Iterator[None]:
 
 
 class Rebuilder:
+    """Turns records into real objects. Each is built once, so that what the model shared stays shared."""
+
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
         self._built: dict[int, Any] = {}
@@ -161,15 +172,19 @@ class Rebuilder:
         if path.startswith("numpy."):
             return _numpy_value(record)
         if path.startswith("pathlib."):
-            return "/".join(map(str, record.args))
+            return _path_text(record)
         if path == "builtins.getattr":
             return self._method(*record.args)
-        if path in ("builtins.slice", "builtins.range", "builtins.frozenset"):
-            return {"slice": slice, "range": range, "frozenset": frozenset}[path[9:]](*self.build(record.args))
+        if path in PLAIN_BUILTINS:
+            return PLAIN_BUILTINS[path](*self.build(record.args))
         if path == "functools.partial":
             function, args, keywords, _ = self.build(record.state)
             return partial(function, *args, **(keywords or {}))
-        cls = types.SimpleNamespace if path in NAMESPACES else self._resolve(path)
+        return self._instance(record)
+
+    def _instance(self, record: PickledObject) -> Any:
+        """The object is noted as built before its attributes are, since they may refer back to it."""
+        cls = types.SimpleNamespace if record.path in NAMESPACES else self._resolve(record.path)
         if not isinstance(cls, type):
             missing = self._built[id(record)] = Missing()
             self.build(record.state)  # so that the classes inside it are named too
@@ -197,7 +212,9 @@ def plain_data(item: Any) -> Any:
     if isinstance(item, PickledObject):
         if item.path.startswith("numpy."):
             return plain_data(_numpy_value(item))
-        return "/".join(map(str, item.args)) if item.path.startswith("pathlib.") else None
+        if item.path.startswith("pathlib."):
+            return _path_text(item)
+        return None
     if isinstance(item, dict):
         return {plain_data(key): plain_data(value) for key, value in item.items()}
     if type(item) in (list, tuple, set):
@@ -229,6 +246,10 @@ def _refuse_special_names(attributes: Iterable[tuple[Any, Any]]) -> None:
             raise Tampered(f"replace an object's {name}")
 
 
+def _path_text(record: PickledObject) -> str:
+    return "/".join(map(str, record.args))
+
+
 def _bare_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, without the hooks and attributes that a pickle can give a tensor."""
     data = torch.Tensor.detach(tensor)
@@ -238,12 +259,15 @@ def _bare_tensor(tensor: torch.Tensor) -> torch.Tensor:
 def _numpy_value(record: PickledObject) -> Any:
     """Numbers and arrays of numbers, read from their bytes."""
     if record.path.endswith(".scalar"):
-        shape, (dtype, data), fortran = (), record.args, False
+        dtype, data = record.args
+        shape, is_fortran_order = (), False
     elif record.path.endswith("._reconstruct"):
-        _, shape, dtype, fortran, data = record.state
+        _, shape, dtype, is_fortran_order, data = record.state
     else:
         return Missing()
     if not isinstance(data, bytes):
         return Missing()
-    array = np.frombuffer(data, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
-    return array.reshape(shape, order="F" if fortran else "C").copy()[()]
+    type_code, byte_order = dtype.args[0], dtype.state[1]
+    flat = np.frombuffer(data, np.dtype(type_code).newbyteorder(byte_order))
+    array = flat.reshape(shape, order="F" if is_fortran_order else "C").copy()
+    return array[()]  # this turns an array without axes into a number, and leaves any other as it is

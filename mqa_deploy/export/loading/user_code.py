@@ -8,27 +8,46 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import ultralytics.nn.tasks
 from torch import nn
 from torch.nn.utils.weight_norm import WeightNorm
+from ultralytics.nn.tasks import BaseModel
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.files import PathLike, sha256
+from mqa_deploy.core.patching import replaced
+from mqa_deploy.export.loading.dotted_names import dotted_prefixes, is_within
+from mqa_deploy.export.ultralytics_internals import parser_namespace
 
 OURS = "mqa_deploy.models"
 LAYER_PACKAGES = (
-    *("torch.nn.modules", "torch.ao.nn.quantized.modules.functional_modules", "torchvision.ops", "torchvision.models"),
-    *("timm.layers", "timm.models", "einops.layers.torch", "ultralytics.nn", OURS),
+    "torch.nn.modules",
+    "torch.ao.nn.quantized.modules.functional_modules",
+    "torchvision.ops",
+    "torchvision.models",
+    "timm.layers",
+    "timm.models",
+    "einops.layers.torch",
+    "ultralytics.nn",
+    OURS,
 )
 # These are nn.Modules or enums too, but they load files, fetch models, use the network or compile source code.
 NOT_LAYERS = (
-    *(f"ultralytics.nn.{name}" for name in ("autobackend", "backends", "distill_model", "text_model")),
-    *(f"ultralytics.nn.tasks.{name}" for name in ("ClassificationModel", "WorldModel", "YOLOEModel")),
-    *("ultralytics.engine", "ultralytics.utils", "ultralytics.data"),
-    *("torch.fx", "torch.jit", "torch.nn.parallel", "torchvision.models._api"),
+    "ultralytics.nn.autobackend",
+    "ultralytics.nn.backends",
+    "ultralytics.nn.distill_model",
+    "ultralytics.nn.text_model",
+    "ultralytics.nn.tasks.ClassificationModel",
+    "ultralytics.nn.tasks.WorldModel",
+    "ultralytics.nn.tasks.YOLOEModel",
+    "ultralytics.engine",
+    "ultralytics.utils",
+    "ultralytics.data",
+    "torch.fx",
+    "torch.jit",
+    "torch.nn.parallel",
+    "torchvision.models._api",
 )
 LIBRARIES = ("mqa_deploy", "numpy", "torch", "ultralytics")
 ACTIVATIONS = ("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu")
@@ -47,12 +66,11 @@ def import_code(source: PathLike) -> ModuleType:
     is_module_name = path.suffix != ".py" and all(part.isidentifier() for part in str(source).split("."))
     if not path.exists() and not is_module_name:
         raise DeployError(f"--code {source} does not exist; expected a .py file or a module's name.")
-    folder, name = Path.cwd(), str(source)
     if is_file or path.is_dir():
         path = path.resolve()
-        folder, name = path.parent, path.stem
-        while (folder / "__init__.py").is_file():
-            folder, name = folder.parent, f"{folder.name}.{name}"
+        folder, name = _import_root_and_name(path)
+    else:
+        folder, name = Path.cwd(), str(source)
     sys.path.append(str(folder))
     try:
         if is_file and "." not in name:
@@ -68,6 +86,15 @@ def import_code(source: PathLike) -> ModuleType:
             "Install the copy that you trained with (pip install -e FOLDER), then export without --code."
         )
     return module
+
+
+def _import_root_and_name(path: Path) -> tuple[Path, str]:
+    """For /code/pkg/blocks.py, where pkg is a package, these are /code and "pkg.blocks"."""
+    folder, name = path.parent, path.stem
+    while (folder / "__init__.py").is_file():
+        name = f"{folder.name}.{name}"
+        folder = folder.parent
+    return folder, name
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -90,8 +117,8 @@ class Resolver:
 
     def __init__(self, code: Sequence[PathLike] = ()) -> None:
         self._modules = [import_code(source) for source in code]
-        self._claimed: dict[Any, str] = {}
         self.from_code: dict[str, Any] = {}
+        """What --code has supplied, by the path that the checkpoint records."""
         self.shadowed: list[str] = []
         """Paths that are installed, although --code defines that name too."""
 
@@ -103,31 +130,44 @@ class Resolver:
                 self.shadowed.append(path)
             return installed
         matches = self._named(path)
-        file = path.rsplit(".", 2)[-2]
-        exact = [match for match in matches if match.__module__.rpartition(".")[2] == file]
-        if len(matches) > 1 and len(exact) != 1:
-            places = " and ".join(Path(sys.modules[match.__module__].__file__ or "").name for match in matches)
-            raise DeployError(f"{path} matches a class in each of {places}. Pass only the --code it was trained with.")
         if not matches:
             return None
-        match = self.from_code[path] = (exact or matches)[0]
-        if (other := self._claimed.setdefault(match, path)) != path:
-            raise DeployError(
-                f"The checkpoint uses two classes, {other} and {path}, and --code has one of that name. "
-                "Pass each in a file named as the module it was trained in."
-            )
+        match = self._only_match(path, matches)
+        self._claim(match, path)
         return match
 
     def may_be_called(self, definition: Any) -> bool:
         """Whether a model may hold this class or function itself, and so call it with arguments of its choosing."""
         if not isinstance(definition, type):
             return True  # the only functions that resolve are pure ones and the user's own
-        if issubclass(definition, ultralytics.nn.tasks.BaseModel):
+        if issubclass(definition, BaseModel):
             return False  # its constructor evaluates a YAML
-        return _within(definition.__module__, ("torch.nn.modules",)) or self._is_users_own(definition)
+        return is_within(definition.__module__, "torch.nn.modules") or self._is_users_own(definition)
+
+    def _only_match(self, path: str, matches: list[Any]) -> Any:
+        """Among several, the one whose file is named as the module that the checkpoint records."""
+        if len(matches) == 1:
+            return matches[0]
+        recorded_module, _, _ = path.rpartition(".")
+        in_that_file = [match for match in matches if _last_part(match.__module__) == _last_part(recorded_module)]
+        if len(in_that_file) != 1:
+            places = " and ".join(Path(sys.modules[match.__module__].__file__ or "").name for match in matches)
+            raise DeployError(f"{path} matches a class in each of {places}. Pass only the --code it was trained with.")
+        return in_that_file[0]
+
+    def _claim(self, definition: Any, path: str) -> None:
+        """One definition may stand for only one of the checkpoint's classes."""
+        for other_path, other in self.from_code.items():
+            if other is definition and other_path != path:
+                raise DeployError(
+                    f"The checkpoint uses two classes, {other_path} and {path}, and --code has one of that name. "
+                    "Pass each in a file named as the module it was trained in."
+                )
+        self.from_code[path] = definition
 
     def _named(self, path: str) -> list[Any]:
-        found = (vars(module).get(path.rpartition(".")[2]) for module in self._modules)
+        """What --code defines under the last part of the path."""
+        found = (vars(module).get(_last_part(path)) for module in self._modules)
         definitions = dict.fromkeys(filter(callable, found))
         return [one for one in definitions if self._is_users_own(one) or _is_third_party_layer(one)]
 
@@ -138,6 +178,10 @@ class Resolver:
             return False
         was_named = any(module.__name__.partition(".")[0] == package for module in self._modules)
         return was_named or not _is_installed(package)
+
+
+def _last_part(dotted_name: str) -> str:
+    return dotted_name.rpartition(".")[2]
 
 
 def _package_of(definition: Any) -> str:
@@ -161,39 +205,42 @@ def is_layer_class(definition: Any) -> bool:
 
 
 def _does_more_than_compute(cls: type) -> bool:
-    return any(_within(f"{base.__module__}.{base.__name__}", NOT_LAYERS) for base in cls.__mro__)
-
-
-def _within(module: str, packages: Sequence[str]) -> bool:
-    return any(module == package or module.startswith(f"{package}.") for package in packages)
+    return any(is_within(f"{base.__module__}.{base.__name__}", *NOT_LAYERS) for base in cls.__mro__)
 
 
 def _find_installed(path: str) -> Any:
-    module_name, _, name = path.rpartition(".")
+    """The installed class or function of this full path, if a model may use it. Otherwise None."""
     if path in PURE_FUNCTIONS:
         return PURE_FUNCTIONS[path]
     if path in PURE_HOOKS:
         return PURE_HOOKS[path]
-    if _within(module_name, NOT_LAYERS) or "__" in module_name:
+    module_name, _, name = path.rpartition(".")
+    if is_within(module_name, *NOT_LAYERS) or "__" in module_name:
         return None
-    # A fork's parser has already imported its blocks, wherever they live.
-    found = vars(ultralytics.nn.tasks).get(name)
-    if getattr(found, "__module__", None) != module_name:
-        if not _within(module_name, LAYER_PACKAGES):
-            return None
-        try:
-            found = vars(importlib.import_module(module_name)).get(name)
-        except ImportError:
-            return None
-        # A layer's module also holds whatever it imported from elsewhere.
-        if not _within(getattr(found, "__module__", None) or "", LAYER_PACKAGES):
-            return None
+    found = _look_up(module_name, name)
     if not isinstance(found, type) or _does_more_than_compute(found):
         return None
     # A fork may import our class, but a pickle that names the fork's was not trained with ours.
-    if _within(found.__module__, (OURS,)) and not _within(module_name, (OURS,)):
+    if is_within(found.__module__, OURS) and not is_within(module_name, OURS):
         return None
     return found if issubclass(found, nn.Module | enum.Enum) else None
+
+
+def _look_up(module_name: str, name: str) -> Any:
+    """Imports nothing but modules of the layer packages."""
+    # A fork's parser has already imported its blocks, wherever they live.
+    found = parser_namespace().get(name)
+    if getattr(found, "__module__", None) == module_name:
+        return found
+    if not is_within(module_name, *LAYER_PACKAGES):
+        return None
+    try:
+        found = vars(importlib.import_module(module_name)).get(name)
+    except ImportError:
+        return None
+    # A layer's module also holds whatever it imported from elsewhere.
+    defined_in = getattr(found, "__module__", None) or ""
+    return found if is_within(defined_in, *LAYER_PACKAGES) else None
 
 
 @contextmanager
@@ -202,12 +249,12 @@ def under_recorded_names(classes: dict[str, Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for path, definition in classes.items():
             module_name, _, name = path.rpartition(".")
-            parts = module_name.split(".")
-            for package in (".".join(parts[: end + 1]) for end in range(len(parts))):
+            for package in dotted_prefixes(module_name):
                 if package not in sys.modules:
                     sys.modules[package] = ModuleType(package)
                     stack.callback(sys.modules.pop, package)
-            stack.enter_context(patch.object(sys.modules[module_name], name, definition, create=True))
+            stack.enter_context(replaced(sys.modules[module_name], name, definition))
+            # Not `replaced`, since a function keeps its `__module__` outside its `vars`.
             stack.callback(setattr, definition, "__module__", definition.__module__)
             definition.__module__ = module_name
         yield

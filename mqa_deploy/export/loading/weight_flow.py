@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from mqa_deploy.export.tensors import tensors_in
+from mqa_deploy.export.tensors import memory_of, tensors_in
+from mqa_deploy.export.torch_internals import OperatorWatcher
 
 IMAGES = "the images"
 
@@ -41,14 +41,16 @@ def follow_weights(model: nn.Module, images: Tensor) -> Flow:
             outputs = model(images)
     # Where the image picks among weights, as a router does among experts, one pass cannot show that any is unused.
     choosable = {name for name in weights if name.startswith(tuple(follower.choosing_layers))}
-    used = follower.names(follower.read) & set(weights) | choosable
-    return Flow(used, follower.ran, follower.names(follower.sources_of(outputs) | follower.became_numbers))
+    read = follower.names(follower.read) & set(weights)
+    reach_output = follower.names(follower.sources_of(outputs) | follower.became_numbers)
+    return Flow(read | choosable, follower.ran, reach_output)
 
 
-class _Follower(TorchDispatchMode):
-    """Keeps, for each block of memory, the weights and layers that went into it, as the bits of one integer.
+class _Follower(OperatorWatcher):
+    """Keeps, for each block of memory, its sources: the weights and layers that went into it.
 
-    Memory is followed and not tensors, so that a write through a view counts for the whole.
+    A set of sources is one integer with a bit for each, which keeps the many unions cheap. Memory is followed and not
+    tensors, so that a write through a view counts for the whole.
     """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
@@ -56,29 +58,27 @@ class _Follower(TorchDispatchMode):
         self._bits: dict[str, int] = {}
         self._sources: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._running: list[str] = []
-        self.read = self.became_numbers = 0
+        self.read = 0
+        """The sources that any operator has read."""
+        self.became_numbers = 0
+        """The sources of Python numbers, which we cannot follow further and so count as reaching an output."""
         self.ran: set[str] = set()
         self.choosing_layers: set[str] = set()
+        """The layers that turn the image into a Python value, each name with a final dot."""
         for name, tensor in tensors.items():
             self._mark(tensor, self._bit(name))
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # otherwise PyTorch imports its compiler, which takes seconds
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        sources = self.sources_of([args, kwargs])
+    def after_operator(self, operands: Any, result: Any, is_view: bool) -> None:
+        sources = self.sources_of(operands)
         self.read |= sources
         if isinstance(result, bool | int | float):
             self.became_numbers |= sources
             if sources & self._bit(IMAGES):
                 self.choosing_layers.add(f"{self._running[-1]}.")
-        elif not function.is_view:
+        elif not is_view:
             self.ran.update(self._running)
             for tensor in tensors_in(result):
                 self._mark(tensor, sources | self._bit(self._running[-1]))
-        return result
 
     def enter(self, name: str, *_: Any) -> None:
         self._running.append(name)
@@ -89,19 +89,15 @@ class _Follower(TorchDispatchMode):
     def sources_of(self, item: Any) -> int:
         sources = 0
         for tensor in tensors_in(item):
-            sources |= self._sources.get(_memory(tensor), 0)
+            sources |= self._sources.get(memory_of(tensor), 0)
         return sources
 
     def names(self, sources: int) -> set[str]:
         return {name for name, bit in self._bits.items() if sources & bit}
 
     def _bit(self, name: str) -> int:
+        """Each new name gets the next free bit."""
         return self._bits.setdefault(name, 1 << len(self._bits))
 
     def _mark(self, tensor: Tensor, sources: int) -> None:
-        self._sources[_memory(tensor)] = self.sources_of(tensor) | sources
-
-
-def _memory(tensor: Tensor) -> Any:
-    # Sparse tensors have no single block of memory, so all of them count as one.
-    return tensor.untyped_storage() if tensor.layout == torch.strided else torch.Tensor
+        self._sources[memory_of(tensor)] = self.sources_of(tensor) | sources
