@@ -4,15 +4,17 @@ import copy
 import re
 from typing import Any
 
-from torch import nn
-
 from mqa_deploy.models.mobile_mqa import MobileMQA
 from mqa_deploy.models.window_attention import WindowAttention
 
 Block = MobileMQA | WindowAttention
 Row = list[Any]
+"""One layer of a model YAML: [source, repeats, class name, arguments]."""
+Source = int | list[int]
+"""The row or rows that a row reads. A negative number counts back from the row itself."""
 BLOCK_NAMES = ("MobileMQA", "WindowAttention")
-SHIPPED_NAME = re.compile(r"yolo26([nsmlx]?)-mqa-(p5|p4p5)\.ya?ml")
+DEFAULT_HEADS = {"MobileMQA": 4, "WindowAttention": 8}
+SHIPPED_NAME = re.compile(r"yolo26(?P<scale>[nsmlx]?)-mqa-(?P<levels>p5|p4p5)\.ya?ml")
 
 
 def rows_of(config: dict[str, Any]) -> list[Row]:
@@ -21,57 +23,78 @@ def rows_of(config: dict[str, Any]) -> list[Row]:
 
 def split_arguments(row: Row) -> tuple[list[Any], dict[str, Any]]:
     """A row's [channels, heads, window], and the options that may follow them in a mapping."""
-    *numbers, options = row[3] if row[3] and isinstance(row[3][-1], dict) else [*row[3], {}]
+    _, _, name, arguments = row
+    numbers = list(arguments)
+    has_options = bool(numbers) and isinstance(numbers[-1], dict)
+    options = numbers.pop() if has_options else {}
     if not 1 <= len(numbers) <= 3 or not all(type(number) is int for number in numbers):
-        raise ValueError(f"Got the row {row}; expected [from, repeats, {row[2]}, [channels, heads, window]]")
+        raise ValueError(f"Got the row {row}; expected [from, repeats, {name}, [channels, heads, window]]")
     return numbers, options
+
+
+def block_arguments(channels: int, heads: int, window: int, options: dict[str, Any]) -> list[Any]:
+    """The reverse of `split_arguments`."""
+    numbers = [channels, heads, window]
+    return [*numbers, options] if options else numbers
 
 
 def build_block(row: Row, inputs: int, outputs: int) -> Block:
     """Both kinds of row are [channels, heads, window], which is not the order of WindowAttention's constructor."""
-    (_, *rest), options = split_arguments(row)
-    if row[2] == "MobileMQA":
-        return MobileMQA(inputs, outputs, *rest, **options)
+    _, _, name, _ = row
+    numbers, options = split_arguments(row)
+    heads_and_window = numbers[1:]
+    if name == "MobileMQA":
+        return MobileMQA(inputs, outputs, *heads_and_window, **options)
     if inputs != outputs:
         raise ValueError(f"The row {row} scales to {outputs} channels, but its input has {inputs}; they must be equal")
-    return WindowAttention(inputs, **dict(zip(("num_heads", "window_size"), rest, strict=False)), **options)
+    keywords = dict(zip(("num_heads", "window_size"), heads_and_window, strict=False))
+    return WindowAttention(inputs, **keywords, **options)
 
 
-def adopt(layer: nn.Module, index: int, source: Any, name: str) -> nn.Module:
-    """Give a layer the attributes by which Ultralytics' forward loop routes it."""
-    vars(layer).update(i=index, f=source, type=name, np=sum(weight.numel() for weight in layer.parameters()))
-    return layer
+def source_after_insertion(source: Source, reader: int, after: int) -> Source:
+    """The source of row `reader`, once a block follows row `after` and takes over that row's readers."""
+    if isinstance(source, int):
+        return _index_after_insertion(source, reader, after)
+    return [_index_after_insertion(index, reader, after) for index in source]
 
 
-def shifted(source: Any, row: int, after: int) -> Any:
-    """The `from` of row number `row`, once a block follows row `after` and takes over that row's readers."""
-    if not isinstance(source, int):
-        return [shifted(one, row, after) for one in source]
-    if source >= 0:
-        return source + (source >= after)
-    return source - (row + source < after < row)
+def _index_after_insertion(index: int, reader: int, after: int) -> int:
+    if index >= 0:
+        return index + 1 if index >= after else index
+    reaches_past_the_block = reader + index < after < reader
+    return index - 1 if reaches_past_the_block else index
 
 
-def with_row(config: dict[str, Any], after: int, row: Row) -> dict[str, Any]:
+def with_row(config: dict[str, Any], after: int, new_row: Row) -> dict[str, Any]:
+    """A copy of the YAML in which `new_row` follows row number `after`."""
     result = copy.deepcopy(config)
-    for index, one in enumerate(rows_of(result)):
-        one[0] = shifted(one[0], index, after)
-    backbone = len(result["backbone"])
-    section, position = ("backbone", after) if after < backbone else ("head", after - backbone)
-    result[section].insert(position + 1, row)
+    for index, row in enumerate(rows_of(result)):
+        row[0] = source_after_insertion(row[0], index, after)
+    backbone_length = len(result["backbone"])
+    if after < backbone_length:
+        result["backbone"].insert(after + 1, new_row)
+    else:
+        result["head"].insert(after + 1 - backbone_length, new_row)
     return result
 
 
 def with_mqa(yolo26: dict[str, Any], levels: str) -> dict[str, Any]:
     """Stock YOLO26 with a block after the backbone's P5 and, for "p4p5", one after the neck's first P4 stage."""
     p5 = len(yolo26["backbone"]) - 1
-    p4 = next(index for index, row in enumerate(rows_of(yolo26)) if index > p5 and row[2] == "C3k2")
-    for stage in (p4, p5) if levels == "p4p5" else (p5,):
-        yolo26 = with_row(yolo26, stage, [-1, 1, "MobileMQA", [rows_of(yolo26)[stage][3][0], 4, 7]])
-    return yolo26
+    if levels == "p4p5":  # the later row comes first, so that the index of P5 stays valid
+        p4 = next(index for index, (_, _, name, _) in enumerate(rows_of(yolo26)) if index > p5 and name == "C3k2")
+        yolo26 = _with_mqa_after(yolo26, p4)
+    return _with_mqa_after(yolo26, p5)
+
+
+def _with_mqa_after(config: dict[str, Any], index: int) -> dict[str, Any]:
+    _, _, _, (channels, *_) = rows_of(config)[index]
+    arguments = block_arguments(channels, DEFAULT_HEADS["MobileMQA"], window=7, options={})
+    return with_row(config, index, [-1, 1, "MobileMQA", arguments])
 
 
 def set_row_window(row: Row, window: int) -> None:
+    _, _, name, _ = row
     numbers, options = split_arguments(row)
-    heads = numbers[1] if len(numbers) > 1 else 4 if row[2] == "MobileMQA" else 8
-    row[3] = [numbers[0], heads, window, *([options] if options else [])]
+    heads = numbers[1] if len(numbers) > 1 else DEFAULT_HEADS.get(name, DEFAULT_HEADS["WindowAttention"])
+    row[3] = block_arguments(numbers[0], heads, window, options)

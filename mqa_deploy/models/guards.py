@@ -1,30 +1,19 @@
-"""What keeps Ultralytics' trainer from downloading anything, or from acting on a checkpoint's instructions."""
+"""What keeps Ultralytics' trainer from acting on a checkpoint's instructions."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from ultralytics.utils import downloads
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
+from mqa_deploy.export.torch_internals import replacing_load
 
 # These make Ultralytics import other packages, build objects by name, generate code or load another model.
 SETTINGS_TO_REPEAT = ("augmentations", "compile", "distill_model", "quantize")
 FOLDER_SETTINGS = ("project", "name", "save_dir")
-
-
-@contextmanager
-def no_downloads() -> Iterator[None]:
-    """Ultralytics would fetch a font for its plots and a model for its AMP check. It manages without both."""
-    with (
-        patch.object(downloads, "is_url", return_value=False),
-        patch.object(downloads, "safe_download", side_effect=ConnectionError("mqa-deploy downloads nothing")),
-    ):
-        yield
 
 
 @contextmanager
@@ -40,7 +29,7 @@ def no_unpickling() -> Iterator[None]:
             return _as_ultralytics_saves_it(source)
         return torch.serialization.load(source, *args, **kwargs)  # tensors that PyTorch passes between its workers
 
-    with patch.object(torch, "load", load):
+    with replacing_load(load):
         yield
 
 

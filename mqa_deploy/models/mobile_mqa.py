@@ -47,7 +47,10 @@ class MobileMQA(nn.Module):
             raise ValueError(f"MobileMQA got dw_kernel={dw_kernel}; expected an odd size, such as 3, 5 or 7")
         if residual and inc != ouc:
             raise ValueError(f"MobileMQA got {inc} channels in and {ouc} out; a residual needs them equal")
-        self.num_heads, self.win_size, self.merge, self.residual = num_heads, win_size, merge, residual
+        self.num_heads = num_heads
+        self.win_size = win_size
+        self.merge = merge
+        self.residual = residual
         self.head_dim = self.inner_dim // num_heads
         self.scale = self.head_dim**-0.5
         self.q = nn.Conv2d(inc, self.inner_dim, 1, bias=qkv_bias)
@@ -73,7 +76,8 @@ class MobileMQA(nn.Module):
         self.win_size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        size, tokens = self.win_size, self.win_size**2
+        size = self.win_size
+        tokens = size**2
         padded = pad_to_windows(x, size)
         # Heads share keys and values, so each head's query is one more row of the same attention.
         queries = partition(self.q(padded), size).reshape(-1, tokens * self.num_heads, self.head_dim)

@@ -1,6 +1,10 @@
-"""Teaching the installed Ultralytics our rows, in this process only."""
+"""Teaching the installed Ultralytics our rows, in this process only.
+
+Ultralytics is imported inside the functions, so that the blocks can be imported with PyTorch alone.
+"""
 
 import copy
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +14,7 @@ from torch import nn
 from mqa_deploy.models.architecture import (
     BLOCK_NAMES,
     SHIPPED_NAME,
-    adopt,
+    Row,
     build_block,
     rows_of,
     split_arguments,
@@ -20,45 +24,67 @@ from mqa_deploy.models.architecture import (
 
 @cache
 def register() -> None:
-    """After this, `YOLO("my.yaml")` builds MobileMQA and WindowAttention rows, and `YOLO("yolo26s-mqa-p5.yaml")` and
-    `YOLO("yolo26s-mqa-p4p5.yaml")` work for every scale."""
-    from ultralytics.engine import model as engine
-    from ultralytics.nn import tasks
+    """Let Ultralytics build MobileMQA and WindowAttention rows, as in `YOLO("my.yaml")`.
+
+    `YOLO("yolo26s-mqa-p5.yaml")` and `YOLO("yolo26s-mqa-p4p5.yaml")` then work too, for every scale.
+    """
+    from mqa_deploy.export.ultralytics_internals import add_default_callback, wrap_model_parser, wrap_yaml_loader
+
+    wrap_model_parser(_parse_with_blocks)
+    wrap_yaml_loader(_load_shipped_or_other_yaml)
+    add_default_callback("on_pretrain_routine_start", RegisterInWorkers())
+
+
+def _parse_with_blocks(parse: Callable[..., Any], config: dict[str, Any], channels: int, verbose: bool) -> Any:
+    """Our rows go through Ultralytics' parser as 1x1 convolutions, which it scales and connects. We swap them after."""
     from ultralytics.utils import LOGGER
-    from ultralytics.utils.callbacks import default_callbacks
 
-    parse_model, load_yaml = tasks.parse_model, tasks.yaml_model_load
+    from mqa_deploy.export.ultralytics_internals import set_routing
 
-    def parse_with_blocks(config: dict[str, Any], ch: int, verbose: bool = True) -> Any:
-        """Our rows go through the parser as 1x1 convolutions, which it scales and connects, and are then swapped."""
-        stand_ins, ours = copy.deepcopy(config), {}
-        for index, row in enumerate(rows_of(stand_ins)):
-            if len(row) == 3 and row[1] in BLOCK_NAMES:
-                raise ValueError(f"The row {row} lacks its repeat count; expected {[row[0], 1, *row[1:]]}")
-            # A fork's own class of that name may be another function, and stays in charge.
-            if row[2] in BLOCK_NAMES and not hasattr(tasks, row[2]):
-                ours[index] = copy.deepcopy(row)
-                row[2:] = "Conv", [split_arguments(row)[0][0], 1, 1]
-        layers, save = parse_model(stand_ins, ch, verbose)
-        for index, row in ours.items():
-            convs = [module for module in layers[index].modules() if isinstance(module, nn.Conv2d)]
-            inputs = [convs[0].in_channels] + [conv.out_channels for conv in convs]
-            blocks = [build_block(row, before, conv.out_channels) for before, conv in zip(inputs, convs, strict=False)]
-            layers[index] = adopt(nn.Sequential(*blocks) if blocks[1:] else blocks[0], index, row[0], row[2])
-            if verbose:
-                LOGGER.info(f"Layer {index} is {row[2]} {row[3]}, with {layers[index].np} parameters")
-        return layers, save
+    with_stand_ins = copy.deepcopy(config)
+    our_rows = {}
+    for index, row in enumerate(rows_of(with_stand_ins)):
+        if _is_ours(row):
+            our_rows[index] = copy.deepcopy(row)
+            (out_channels, *_), _ = split_arguments(row)
+            row[2:] = ["Conv", [out_channels, 1, 1]]
+    layers, kept_outputs = parse(with_stand_ins, channels, verbose)
+    for index, row in our_rows.items():
+        source, _, name, arguments = row
+        layers[index] = set_routing(_blocks_in_place_of(layers[index], row), index, source, name)
+        if verbose:
+            LOGGER.info(f"Layer {index} is {name} {arguments}, with {layers[index].np} parameters")
+    return layers, kept_outputs
 
-    def load_yaml_with_ours(path: Any) -> dict[str, Any]:
-        """Ours are derived from the installed yolo26.yaml, so they follow it."""
-        shipped = SHIPPED_NAME.fullmatch(Path(path).name)
-        if shipped is None or Path(path).exists():
-            return load_yaml(path)
-        return {**with_mqa(load_yaml(f"yolo26{shipped[1] or 'n'}.yaml"), shipped[2]), "yaml_file": str(path)}
 
-    vars(tasks).update(parse_model=parse_with_blocks, yaml_model_load=load_yaml_with_ours)
-    vars(engine).update(yaml_model_load=load_yaml_with_ours)
-    default_callbacks["on_pretrain_routine_start"].append(RegisterInWorkers())
+def _is_ours(row: Row) -> bool:
+    from mqa_deploy.export.ultralytics_internals import parser_namespace
+
+    if len(row) == 3 and row[1] in BLOCK_NAMES:
+        raise ValueError(f"The row {row} lacks its repeat count; expected {[row[0], 1, *row[1:]]}")
+    name = row[2]
+    # A fork's own class of that name may compute something else, so it stays in charge.
+    return name in BLOCK_NAMES and name not in parser_namespace()
+
+
+def _blocks_in_place_of(stand_in: nn.Module, row: Row) -> nn.Module:
+    """One block for each of the stand-in's convolutions, of which a repeated row has several."""
+    convs = [module for module in stand_in.modules() if isinstance(module, nn.Conv2d)]
+    blocks = []
+    inputs = convs[0].in_channels
+    for conv in convs:
+        blocks.append(build_block(row, inputs, conv.out_channels))
+        inputs = conv.out_channels
+    return blocks[0] if len(blocks) == 1 else nn.Sequential(*blocks)
+
+
+def _load_shipped_or_other_yaml(load: Callable[..., dict[str, Any]], path: Any) -> dict[str, Any]:
+    """The YAMLs that we ship are derived from the installed yolo26.yaml, so they follow it."""
+    shipped = SHIPPED_NAME.fullmatch(Path(path).name)
+    if shipped is None or Path(path).exists():
+        return load(path)
+    stock = load(f"yolo26{shipped['scale'] or 'n'}.yaml")
+    return {**with_mqa(stock, shipped["levels"]), "yaml_file": str(path)}
 
 
 class RegisterInWorkers:
@@ -68,9 +94,9 @@ class RegisterInWorkers:
         pass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, ()
+        return _register_in_this_worker, ()
 
 
-def _arrive() -> RegisterInWorkers:
+def _register_in_this_worker() -> RegisterInWorkers:
     register()
     return RegisterInWorkers()

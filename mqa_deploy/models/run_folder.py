@@ -15,8 +15,9 @@ def new_run_folder(output: PathLike | None, settings: dict[str, Any]) -> dict[st
     if output is None:
         project = Path(str(settings.get("project") or "")).expanduser()
         return {"project": str(Path.cwd() / RUNS / project)}  # a full path replaces what comes before it
-    if clash := next((key for key in FOLDER_SETTINGS if settings.get(key)), None):
-        raise DeployError(f"Got both -o and {clash}=; each names the run's folder. Leave one out.")
+    for key in FOLDER_SETTINGS:
+        if settings.get(key):
+            raise DeployError(f"Got both -o and {key}=; each names the run's folder. Leave one out.")
     folder = Path(output).expanduser().absolute()
     if folder.exists() and not _is_free(folder):
         raise DeployError(

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 from torch import nn
 from ultralytics.models.yolo.detect import DetectionTrainer
@@ -11,11 +10,14 @@ from ultralytics.utils import LOGGER, RANK
 from ultralytics.utils.torch_utils import EarlyStopping, strip_optimizer, unwrap_model
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.datasets import Dataset, load_dataset
+from mqa_deploy.datasets import load_dataset
+from mqa_deploy.export.torch_internals import keeps_running_statistics
+from mqa_deploy.export.ultralytics_internals import forget_averaged_tensors, no_downloads, using_dataset_class
 from mqa_deploy.models.architecture import Block, rows_of, set_row_window
-from mqa_deploy.models.guards import no_downloads, no_unpickling, reset_saved_settings
+from mqa_deploy.models.guards import no_unpickling, reset_saved_settings
 from mqa_deploy.models.parser import register
 from mqa_deploy.models.training_data import LabelledImages
+from mqa_deploy.models.window_attention import WindowAttention
 from mqa_deploy.models.yaml_check import safe_to_build
 
 # The schedule is kept in the model's YAML, which reaches checkpoints, resumed runs and multi-GPU workers.
@@ -31,9 +33,22 @@ class Schedule:
     windows: list[list[int]] = field(default_factory=list)
     """[first epoch, window] pairs, in order."""
 
+    def window_at(self, epoch: int) -> int | None:
+        started = [window for first_epoch, window in self.windows if first_epoch <= epoch]
+        return started[-1] if started else None
+
+    def is_frozen(self, layer: int, epoch: int) -> bool:
+        return epoch < self.frozen_epochs and layer not in self.new_layers
+
+
+def blocks_of(model: nn.Module) -> dict[str, Block]:
+    """Our blocks, by their names in the model."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Block)}
+
 
 def block_layers(model: Any) -> list[int]:
-    return [layer.i for layer in model.model if any(isinstance(module, Block) for module in layer.modules())]
+    """The indices of the layers that are or hold one of our blocks."""
+    return [layer.i for layer in model.model if blocks_of(layer)]
 
 
 class AttentionTrainer(DetectionTrainer):
@@ -65,22 +80,21 @@ class AttentionTrainer(DetectionTrainer):
 
     def get_dataset(self) -> dict[str, Any]:
         """Unlike Ultralytics' own, it runs no `download:` script and fetches no font."""
-        splits: dict[str, Dataset] = {
-            split: load_dataset(self.args.data, split) for split in ("train", self.args.split)
-        }
-        names = ("item",) if self.args.single_cls and splits["train"].names else splits["train"].names
-        if names is None or not splits["train"].is_labelled:
+        splits = {name: load_dataset(self.args.data, name) for name in ("train", self.args.split)}
+        training, validation = splits["train"], splits[self.args.split]
+        if training.names is None or not training.is_labelled:
             raise DeployError(f"{self.args.data} gives no class names or no labels; expected a data YAML with both.")
-        if splits[self.args.split].names not in (None, splits["train"].names):
+        if validation.names not in (None, training.names):
             raise DeployError(f"The splits of {self.args.data} have different class lists; expected the same in each.")
         for split in splits.values():
             if split.is_labelled or self.args.val:  # best.pt cannot be chosen without labels
                 split.check_labels()
-        classes = {"names": dict(enumerate(names)), "nc": len(splits["train"].names or ())}
+        names = ("item",) if self.args.single_cls and training.names else training.names
+        classes = {"names": dict(enumerate(names)), "nc": len(training.names)}
         return {**splits, **classes, "channels": 3, "cache_folder": self.save_dir / "cache"}
 
     def build_dataset(self, img_path: Any, mode: str = "train", batch: int | None = None) -> Any:
-        with patch("ultralytics.data.build.YOLODataset", LabelledImages):
+        with using_dataset_class(LabelledImages):
             return super().build_dataset(img_path, mode, batch)
 
     def get_model(self, cfg: Any = None, weights: Any = None, verbose: bool = True) -> Any:
@@ -93,61 +107,87 @@ class AttentionTrainer(DetectionTrainer):
             return super().get_model(safe_to_build(cfg), weights, verbose)
 
     def build_optimizer(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """The blocks' parameters move into groups of their own, which have the blocks' learning rate."""
         optimizer = super().build_optimizer(model, *args, **kwargs)
-        ours = {id(one) for block in model.modules() if isinstance(block, Block) for one in block.parameters()}
+        block_ids = {id(parameter) for block in blocks_of(model).values() for parameter in block.parameters()}
         for group in list(optimizer.param_groups):
-            if moved := [one for one in group["params"] if id(one) in ours]:
-                group["params"] = [one for one in group["params"] if id(one) not in ours]
+            moved = [parameter for parameter in group["params"] if id(parameter) in block_ids]
+            if moved:
+                group["params"] = [parameter for parameter in group["params"] if id(parameter) not in block_ids]
                 optimizer.add_param_group({**group, "params": moved, "lr": group["lr"] * self.schedule.block_lr})
         return optimizer
 
     def final_eval(self) -> None:
         """The last epoch has been validated already; Ultralytics would read the data set its own way to repeat it."""
-        for path in (self.last, self.best) if RANK in (-1, 0) else ():
+        is_main_process = RANK in (-1, 0)
+        if not is_main_process:
+            return
+        for path in (self.last, self.best):
             if path.exists():
                 strip_optimizer(path)
 
     def _model_train(self) -> None:
-        """Called at the start of every epoch."""
-        schedule, model = self.schedule, unwrap_model(self.model)
-        window = next((size for first, size in reversed(schedule.windows) if first <= self.epoch), None)
-        if window and any(block.window != window for block in model.modules() if isinstance(block, Block)):
+        """Ultralytics calls this at the start of every epoch."""
+        model: Any = unwrap_model(self.model)
+        window = self.schedule.window_at(self.epoch)
+        if window and _blocks_to_change(model, window):
             self._change_window(window)
         super()._model_train()
-        for layer in model.model:  # type: ignore[union-attr]
-            is_frozen = self.epoch < schedule.frozen_epochs and layer.i not in schedule.new_layers
-            for name, parameter in layer.named_parameters(f"model.{layer.i}"):
-                parameter.requires_grad = not is_frozen and not any(part in name for part in self.freeze_layer_names)
-            for norm in layer.modules() if is_frozen else ():
-                if isinstance(norm, nn.modules.batchnorm._NormBase):
-                    norm.eval()
+        for layer in model.model:
+            if self.schedule.is_frozen(layer.i, self.epoch):
+                _freeze(layer)
+            else:
+                self._unfreeze(layer)
+
+    def _unfreeze(self, layer: Any) -> None:
+        """What the user froze with Ultralytics' own `freeze` setting stays frozen."""
+        for name, parameter in layer.named_parameters(f"model.{layer.i}"):
+            parameter.requires_grad = not any(part in name for part in self.freeze_layer_names)
 
     def _change_window(self, window: int) -> None:
         """A new bias table replaces the old in the model, the optimiser and the EMA alike."""
         model: Any = unwrap_model(self.model)
-        for name, block in model.named_modules():
-            if isinstance(block, Block) and block.window != window:
-                old = getattr(block, "relative_position_bias_table", None)
-                block.set_window(window)
-                if old is not None:
-                    LOGGER.info(
-                        f"Window {window} from epoch {self.epoch + 1}: {name}'s bias table is initialised afresh"
-                    )
-                    self.optimizer.state.pop(old, None)
-                    for group in self.optimizer.param_groups:
-                        group["params"] = [
-                            block.relative_position_bias_table if p is old else p for p in group["params"]
-                        ]
+        for name, block in _blocks_to_change(model, window).items():
+            self._set_block_window(name, block, window)
         for index in block_layers(model):
             set_row_window(rows_of(model.yaml)[index], window)
         if isinstance(self.model, nn.parallel.DistributedDataParallel):  # its buckets hold the old table
             wrap = type(self.model)
             self.model = wrap(model.requires_grad_(True), self.model.device_ids, find_unused_parameters=True)
-        for name, block in self.ema.ema.named_modules() if self.ema else ():
-            if isinstance(block, Block) and block.window != window:
-                block.set_window(window)
-                for key, table in block.named_parameters(recurse=False):
-                    table.requires_grad_(False).copy_(model.get_parameter(f"{name}.{key}").detach())
-                self.ema._pairs = None
+        if self.ema:
+            self._set_averaged_window(model, window)
         # best.pt must have the final window, so earlier scores no longer count.
-        self.best_fitness, self.stopper = None, EarlyStopping(self.args.patience)
+        self.best_fitness = None
+        self.stopper = EarlyStopping(self.args.patience)
+
+    def _set_block_window(self, name: str, block: Block, window: int) -> None:
+        if not isinstance(block, WindowAttention):  # no other block has a table
+            block.set_window(window)
+            return
+        old_table = block.relative_position_bias_table
+        block.set_window(window)
+        new_table = block.relative_position_bias_table
+        LOGGER.info(f"Window {window} from epoch {self.epoch + 1}: {name}'s bias table is initialised afresh")
+        self.optimizer.state.pop(old_table, None)
+        for group in self.optimizer.param_groups:
+            group["params"] = [new_table if parameter is old_table else parameter for parameter in group["params"]]
+
+    def _set_averaged_window(self, model: nn.Module, window: int) -> None:
+        """The EMA's new tables start as copies of the model's."""
+        for name, block in _blocks_to_change(self.ema.ema, window).items():
+            block.set_window(window)
+            for key, table in block.named_parameters(recurse=False):
+                table.requires_grad_(False).copy_(model.get_parameter(f"{name}.{key}").detach())
+        forget_averaged_tensors(self.ema)
+
+
+def _blocks_to_change(model: nn.Module, window: int) -> dict[str, Block]:
+    return {name: block for name, block in blocks_of(model).items() if block.window != window}
+
+
+def _freeze(layer: nn.Module) -> None:
+    """Neither its weights nor its BatchNorm statistics will change."""
+    layer.requires_grad_(False)
+    for module in layer.modules():
+        if keeps_running_statistics(module):
+            module.eval()

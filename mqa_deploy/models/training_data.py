@@ -9,13 +9,13 @@ from typing import Any
 
 import cv2
 import numpy as np
-from ultralytics.data import base
 from ultralytics.data.dataset import YOLODataset
 from ultralytics.utils.ops import xyxy2xywh
 from ultralytics.utils.patches import imread as ultralytics_imread
 
 from mqa_deploy.core.files import sha256
 from mqa_deploy.datasets import readable_part
+from mqa_deploy.export.ultralytics_internals import set_image_reader
 from mqa_deploy.runtime.media.images import image_size, load_image
 
 # The rest of the free space is left for the checkpoints.
@@ -42,13 +42,14 @@ def _imread(path: str, flags: int = cv2.IMREAD_COLOR) -> np.ndarray | None:
 
 
 # Set at import, since the data loader's processes need it too. It passes every other path on.
-base.imread = _imread  # type: ignore[assignment]
+set_image_reader(_imread)
 
 
 class LabelledImages(YOLODataset):
     """Ultralytics' own would write label caches and repaired images into the data set."""
 
     def get_img_files(self, img_path: Any) -> list[str]:
+        """Where Ultralytics expects a path, our trainer passes a whole data set."""
         images = img_path.images
         is_count = isinstance(self.fraction, int)
         count = self.fraction if is_count else max(round(len(images) * self.fraction), 1)
@@ -75,19 +76,19 @@ class LabelledImages(YOLODataset):
         folder.mkdir(exist_ok=True)
         needed = sum(self.channels * math.prod(image_size(Path(file))) for file in self.im_files)
         if needed > shutil.disk_usage(folder).free * MAX_SHARE_OF_DISK:
-            warnings.warn(f"{folder} has no room for {needed >> 20} MiB of images, so none is cached.", stacklevel=2)
+            warnings.warn(f"{folder} has no room for {needed // 2**20} MiB of images, so none is cached.", stacklevel=2)
             return False
         return True
 
     def _label_of(self, file: str) -> dict[str, Any]:
         dataset: Any = self.img_path
-        size = image_size(Path(file))
-        truth = dataset.truth(Path(file), size, self.data["nc"])
+        height, width = image_size(Path(file))
+        truth = dataset.truth(Path(file), (height, width), self.data["nc"])
         return {
             "im_file": file,
-            "shape": size,
+            "shape": (height, width),
             "cls": truth.class_id[:, None].astype("float32"),
-            "bboxes": xyxy2xywh(truth.xyxy / (size[::-1] * 2)).astype("float32"),
+            "bboxes": xyxy2xywh(truth.xyxy / (width, height, width, height)).astype("float32"),
             "segments": [],
             "keypoints": None,
             "normalized": True,

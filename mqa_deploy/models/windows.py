@@ -7,7 +7,8 @@ from torch.nn.functional import pad
 def pad_to_windows(maps: Tensor, size: int) -> Tensor:
     """Zero-pad [B, C, H, W] at the bottom and right to a whole number of windows."""
     height, width = maps.shape[2:]
-    return pad(maps, (0, -width % size, 0, -height % size))
+    right, bottom = -width % size, -height % size  # what each side lacks of a multiple of the size
+    return pad(maps, (0, right, 0, bottom))
 
 
 def partition(maps: Tensor, size: int) -> Tensor:

@@ -10,16 +10,17 @@ from typing import Any, NoReturn
 
 import torchvision
 from torch import nn
-from ultralytics.nn import tasks
+from ultralytics.nn.tasks import BaseModel
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.export.loading.user_code import is_layer_class
+from mqa_deploy.export.ultralytics_internals import parser_namespace
 from mqa_deploy.models.architecture import BLOCK_NAMES, Row, rows_of
 
 # Such as nc, nearest-exact or IMAGENET1K_V1. A fork may evaluate these too, so none can be a call.
 WORD = re.compile(r"[\w .+-]*")
 # Where the parser looks for a row's layer, by the start of its name. An activation may also start with "torch.nn.".
-NAMESPACES = {"nn.": nn, "torch.nn.": nn, "torchvision.ops.": torchvision.ops, "": tasks}
+NAMESPACES = {"nn.": vars(nn), "torch.nn.": vars(nn), "torchvision.ops.": vars(torchvision.ops), "": parser_namespace()}
 
 
 def safe_to_build(config: dict[str, Any]) -> dict[str, Any]:
@@ -37,8 +38,10 @@ def safe_to_build(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_is_data(value: Any) -> None:
-    if isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        _check_is_data(list(value.items()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             _check_is_data(item)
     elif not isinstance(value, str | int | float | None):
         _refuse(f"a {type(value).__name__}", "numbers, text and lists")
@@ -50,19 +53,23 @@ def _check_row(row: Any) -> None:
     name, arguments = row[2:]
     if name not in BLOCK_NAMES and not _is_layer_name(name):
         _refuse(f"the layer {name!r}", "a layer of PyTorch, of Ultralytics or of ours")
-    for text in (argument for argument in arguments if isinstance(argument, str)):
-        is_word = WORD.fullmatch(text) and "__" not in text
-        if not (is_word or _is_literal(text) or _is_layer_call(text)):
-            _refuse(f"the argument {text!r}", "a number, a word or a list")
+    for argument in arguments:
+        if isinstance(argument, str) and not _is_safe_to_evaluate(argument):
+            _refuse(f"the argument {argument!r}", "a number, a word or a list")
+
+
+def _is_safe_to_evaluate(text: str) -> bool:
+    is_word = WORD.fullmatch(text) is not None and "__" not in text
+    return is_word or _is_literal(text) or _is_layer_call(text)
 
 
 def _is_layer_name(name: Any) -> bool:
     if not isinstance(name, str):
         return False
     prefix = next(prefix for prefix in NAMESPACES if name.startswith(prefix))
-    found: Any = vars(NAMESPACES[prefix]).get(name.removeprefix(prefix))
+    found: Any = NAMESPACES[prefix].get(name.removeprefix(prefix))
     # A whole model is no layer: it would build a YAML of its own, unchecked.
-    return is_layer_class(found) and not issubclass(found, tasks.BaseModel)
+    return is_layer_class(found) and not issubclass(found, BaseModel)
 
 
 def _is_layer_call(text: Any) -> bool:
@@ -73,7 +80,8 @@ def _is_layer_call(text: Any) -> bool:
         return False
     if not isinstance(call, ast.Call):
         return False
-    name, arguments = ast.unparse(call.func), [*call.args, *(keyword.value for keyword in call.keywords)]
+    name = ast.unparse(call.func)
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     return name != "TorchVision" and _is_layer_name(name) and all(map(_is_literal, arguments))
 
 
@@ -91,7 +99,7 @@ def _drop_pretrained_weights(row: Row) -> None:
     if len(arguments) < 2 or arguments[1] not in torchvision.models.list_models(torchvision.models):
         # Its detectors and segmenters download a backbone whatever the row says.
         _refuse(f"the row {row!r}", "one of torchvision's classifiers")
-    arguments[2:3] = [None]
+    arguments[2:3] = [None]  # a slice, since the row may end before its weights
 
 
 def _refuse(found: str, expected: str) -> NoReturn:
