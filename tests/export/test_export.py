@@ -10,16 +10,24 @@ from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.core.onnx_files import opset_of
+from mqa_deploy.demo import CHECKPOINT
 from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.export import export
 from mqa_deploy.graph_opt.report import attention_blocks
+from mqa_deploy.models import register
 from tests.support import spellings
 from tests.support.checkpoints import untrained, user_block, with_user_block
-from tests.support.compare import assert_like_ultralytics
+from tests.support.compare import assert_like_ultralytics, assert_same_rows_in_any_order
 from tests.support.graphs import ops
 
 SIZES = [(720, 1280), (1280, 720), (300, 300), (333, 517), (60, 900), (701, 97), (20, 30)]
 SCENES = [draw_scene(np.random.default_rng(index), *size).image for index, size in enumerate(SIZES)]
+# No box overlaps another by more than 1, so NMS removes nothing and the order of equal scores does not matter.
+EVERY_ANCHOR = {"conf": 0, "iou": 1.0, "max_det": 30_000}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("head", ["nms", "nms-free"])
@@ -58,21 +66,51 @@ def test_sizes_and_maps_of_one_window_or_less(checkpoint, tmp_path, imgsz, canva
 
 
 @pytest.mark.parametrize(
-    ("yaml", "options"), [("yolo26n-p2.yaml", {"nc": 1}), ("yolo26n-p6.yaml", {"nc": 4}), ("yolo26m.yaml", {"ch": 1})]
+    ("yaml", "options"),
+    [
+        slow("yolo26n-p2.yaml", {"nc": 1}),
+        slow("yolo26n-p6.yaml", {"nc": 4}),
+        slow("yolo26m.yaml", {"ch": 1}),
+        (str(CHECKPOINT.with_suffix(".yaml")), {"ch": 1}),
+    ],
+    ids=["p2", "p6", "grey m", "grey demo"],
 )
 def test_other_scales_levels_class_counts_and_grey(tmp_path, yaml, options):
+    register()
     path = untrained(yaml, tmp_path / "m.pt", **options)
     cv2.imwrite(str(image := tmp_path / "scene.png"), SCENES[3])
-    with Detector(export(path).path, conf=0, max_det=5) as detect:
-        assert_like_ultralytics(detect(image), YOLO(path)(image, conf=0, max_det=5, verbose=False)[0], ties=True)
+    model, reference = export(path).path, YOLO(path)
+    with Detector(model, conf=0, max_det=5) as detect:
+        best_scores = reference(image, conf=0, max_det=5, verbose=False)[0].boxes.conf
+        np.testing.assert_allclose(detect(image).confidence, best_scores, atol=1e-4)
+    with Detector(model, **EVERY_ANCHOR) as detect:
+        assert_same_rows_in_any_order(detect(image), reference(image, verbose=False, **EVERY_ANCHOR)[0])
+
+
+@pytest.mark.parametrize("defect", ["one box moved", "boxes scaled", "boxes swapped", "one box repeated"])
+def test_the_comparison_of_every_anchor_sees_wrong_boxes(checkpoint, onnx_file, defect):
+    expected = YOLO(checkpoint)(SCENES[3], verbose=False, **EVERY_ANCHOR)[0]
+    with Detector(onnx_file, **EVERY_ANCHOR) as detect:
+        found = detect(SCENES[3])
+    assert_same_rows_in_any_order(found, expected)
+    if defect == "one box moved":
+        found.xyxy[-1] += 0.5
+    elif defect == "boxes scaled":
+        found.xyxy[:] *= 1.01
+    elif defect == "boxes swapped":
+        found.xyxy[[0, -1]] = found.xyxy[[-1, 0]]
+    else:
+        found.xyxy[-1], found.class_id[-1] = found.xyxy[-2], found.class_id[-2]
+    with pytest.raises(AssertionError, match="nothing matches"):
+        assert_same_rows_in_any_order(found, expected)
 
 
 @pytest.mark.parametrize(
     "block",
     [
         "MultiQuery(64, (7, 7), scrambled=True)",
-        "MultiQuery(64, (4, 4), 'unfold', 'sdpa')",
-        "Swin(64, shift=2, mask=-1e9)",
+        slow("MultiQuery(64, (4, 4), 'unfold', 'sdpa')"),
+        slow("Swin(64, shift=2, mask=-1e9)"),
     ],
 )
 def test_users_window_blocks_export_folded(tmp_path, block):
@@ -126,17 +164,27 @@ def test_a_head_with_its_own_decode_is_refused(tmp_path):
         export(path, code=[code])
 
 
-@pytest.mark.parametrize("imgsz", [None, 640, (192, 256)])
-@pytest.mark.parametrize("head", ["nms", "nms-free"])
+@pytest.mark.parametrize(
+    ("head", "imgsz"),
+    [
+        ("nms", None),
+        slow("nms", 640),
+        slow("nms", (192, 256)),
+        slow("nms-free", None),
+        slow("nms-free", 640),
+        ("nms-free", (192, 256)),
+    ],
+)
 def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
     path = export(checkpoint, tmp_path / "m.onnx", head=head, imgsz=imgsz, layout="ultralytics").path
     assert {block.state for block in attention_blocks(onnx.load(path))} == {"folded"}
     settings = {"nms": head == "nms" and None, "verbose": False, "imgsz": imgsz or 256, "rect": imgsz == 640}
+    reference, drop_in = YOLO(checkpoint), YOLO(path)
     with Detector(path) as detect:
         for scene in SCENES[:4]:
-            assert_like_ultralytics(detect(scene), YOLO(checkpoint)(scene, **settings)[0])
-            assert_like_ultralytics(detect(scene), YOLO(path)(scene, verbose=False)[0])
-        assert_like_ultralytics(detect(scene), YOLO(path)([scene] * 5, verbose=False)[-1])
+            assert_like_ultralytics(detect(scene), reference(scene, **settings)[0])
+            assert_like_ultralytics(detect(scene), drop_in(scene, verbose=False)[0])
+        assert_like_ultralytics(detect(scene), drop_in([scene] * 5, verbose=False)[-1])
 
 
 def test_a_batched_drop_in_takes_any_number_of_images(checkpoint, tmp_path):
@@ -144,6 +192,11 @@ def test_a_batched_drop_in_takes_any_number_of_images(checkpoint, tmp_path):
     with Detector(export(checkpoint, tmp_path / "single.onnx", imgsz=(256, 256)).path) as detect:
         for scene, result in zip(SCENES[:3], model(SCENES[:3], verbose=False), strict=True):
             assert_like_ultralytics(detect(scene), result)
+
+
+def test_our_blocks_and_stock_layers_need_only_the_usual_shapes(checkpoint, tmp_path):
+    exported = export(checkpoint, tmp_path / "m.onnx")
+    assert len(exported.checked_shapes) == 7 and 0 < exported.error <= exported.error_limit == 1e-4
 
 
 def test_the_checkpoint_is_never_overwritten(checkpoint):

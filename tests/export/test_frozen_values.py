@@ -50,7 +50,7 @@ def assertion_caught_by_the_caller(x):
 
 
 def value_kept_from_an_assertion(x):
-    assert (level := x.mean().item()) > 0
+    assert (level := x.mean().item()) > 0  # noqa: RUF018
     return x / level
 
 
@@ -166,6 +166,20 @@ def test_a_branch_at_a_canvas_that_only_the_user_asks_for_is_found_in_a_file_of_
     path, code, _ = with_user_block(tmp_path, user_block(body), file=file)
     with pytest.raises(DeployError, match=r"at 96x160.*varying shapes"):
         export(path, code=[code])
+
+
+@pytest.mark.parametrize(
+    ("condition", "batch"),
+    [
+        ("isinstance(x.shape[3], int) and x.shape[3] == 3", 1),
+        pytest.param("x.shape[3] in {3, 6}", 1, marks=pytest.mark.slow),
+        pytest.param("x.shape[0] > 2 and x.shape[3] == 3", 4, marks=pytest.mark.slow),
+    ],
+)
+def test_a_branch_that_the_trace_never_reaches_is_found(tmp_path, condition, batch):
+    path, code, _ = with_user_block(tmp_path, user_block(f"return x * 0.5 if {condition} else x"))
+    with pytest.raises(DeployError, match=r"does not match PyTorch: at 256x(96|192)"):
+        export(path, code=[code], batch=batch)
 
 
 def test_code_that_fails_only_at_a_canvas_that_no_image_gets_is_exported(tmp_path):

@@ -10,8 +10,10 @@ from ultralytics import YOLO
 from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import build_engine
 from mqa_deploy.datasets import load_dataset
+from mqa_deploy.demo import CHECKPOINT
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
+from mqa_deploy.export.ultralytics_internals import no_downloads
 from mqa_deploy.jobs.ablate import Study, ablate
 from mqa_deploy.measure.val import validate
 from mqa_deploy.models import register
@@ -45,6 +47,7 @@ def interrupt_after(epoch, monkeypatch):
     monkeypatch.setattr(AttentionTrainer, "save_model", save_then_stop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", ["mqa", "window"])
 def test_graft_train_export_int8_and_detect(checkpoint, data_yaml, tmp_path, block):
     """An inserted block wrecks the detector, so only real training can make it detect again."""
@@ -103,9 +106,6 @@ def test_other_classes_get_a_new_head_that_learns_in_stage_one(data_yaml, tmp_pa
 
 
 def test_plain_ultralytics_trains_and_resumes_our_yaml(data_yaml, tmp_path, monkeypatch):
-    from mqa_deploy.demo import CHECKPOINT
-    from mqa_deploy.models.trainer import no_downloads
-
     def stop(trainer):
         raise KeyboardInterrupt
 
@@ -120,6 +120,7 @@ def test_plain_ultralytics_trains_and_resumes_our_yaml(data_yaml, tmp_path, monk
     assert export(tmp_path / "run" / "weights" / "best.pt").manifest.source["classes_from_code"] == []
 
 
+@pytest.mark.slow
 def test_an_ablation_resumes_and_refuses_other_settings(checkpoint, data_yaml, tmp_path, monkeypatch):
     settings = {**QUICK, "epochs": 2, "frozen_epochs": 1}
     study = Study(checkpoint, "window", ["5"], Plan(("p3",)), data_yaml, [0], precision="fp32", settings=settings)

@@ -46,7 +46,14 @@ def test_bad_rows(row, cause):
 
 
 @pytest.mark.parametrize(
-    ("scale", "p5", "p4"), [("n", 256, 128), ("s", 512, 256), ("m", 512, 512), ("l", 512, 512), ("x", 768, 768)]
+    ("scale", "p5", "p4"),
+    [
+        ("n", 256, 128),
+        ("s", 512, 256),
+        pytest.param("m", 512, 512, marks=pytest.mark.slow),
+        pytest.param("l", 512, 512, marks=pytest.mark.slow),
+        pytest.param("x", 768, 768, marks=pytest.mark.slow),
+    ],
 )
 def test_the_shipped_models(scale, p5, p4):
     register()
@@ -65,6 +72,7 @@ def test_multi_gpu_workers_learn_our_rows_from_what_ultralytics_sends_them(tmp_p
     worker = (
         "import torch, ultralytics; torch.load('sent.pt', weights_only=False); ultralytics.YOLO('yolo26n-mqa-p5.yaml')"
     )
+    worker += "; import sys; assert 'onnx' not in sys.modules"
     subprocess.run([sys.executable, "-c", worker], cwd=tmp_path, check=True)
 
 

@@ -4,15 +4,28 @@ from mqa_deploy import Detector
 from mqa_deploy.runtime.tasks.detect import DETECT
 
 
-def assert_like_ultralytics(found, result, pixels=0.05, score=1e-4, ties=False):
-    """`ties` is for untrained models, whose equal scores may be picked in any order."""
+def assert_like_ultralytics(found, result, pixels=0.05, score=1e-4):
     boxes = result.boxes
     assert len(found) == len(boxes)
     np.testing.assert_allclose(found.confidence, boxes.conf, atol=score)
-    if len(found) and not ties:
+    if len(found):
         same_class = found.class_id[:, None] == boxes.cls.numpy()
         distance = np.abs(found.xyxy[:, None] - boxes.xyxy.numpy()).max(axis=2)
         assert np.where(same_class, distance, np.inf).min(axis=1).max() <= pixels
+
+
+def assert_same_rows_in_any_order(found, result, pixels=0.05, score=1e-4):
+    """Each detection on either side has one on the other with its class, its box and its score.
+
+    This suits untrained models, whose equal scores come in any order. Both sides must have kept every anchor.
+    """
+    ours = np.column_stack([found.xyxy, found.confidence, found.class_id])
+    theirs = result.boxes.data.numpy()
+    allowed = [pixels] * 4 + [score, 0]
+    assert len(ours) == len(theirs) > 0
+    for rows, others in ((ours, theirs), (theirs, ours)):
+        for row in rows:
+            assert (np.abs(others - row) <= allowed).all(axis=1).any(), f"nothing matches {row}"
 
 
 def assert_identical(first, second):
