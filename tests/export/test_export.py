@@ -30,7 +30,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("head", ["nms", "nms-free"])
+@pytest.mark.parametrize("head", ["nms", slow("nms-free")])
 def test_same_boxes_as_ultralytics_on_any_aspect_ratio(checkpoint, tmp_path, head):
     model, reference = export(checkpoint, tmp_path / "m.onnx", head=head, batch=3).path, YOLO(checkpoint)
     with Detector(model, conf=0.05) as detect:
@@ -56,7 +56,7 @@ def test_no_local_path_is_stored(onnx_file):
     assert not any(text.encode() in data for text in (str(onnx_file.parent), "site-packages", ".py"))
 
 
-@pytest.mark.parametrize(("imgsz", "canvas"), [((32, 32), (32, 32)), ((224, 448), (224, 448)), (100, (96, 128))])
+@pytest.mark.parametrize(("imgsz", "canvas"), [((32, 32), (32, 32)), slow((224, 448), (224, 448)), (100, (96, 128))])
 def test_sizes_and_maps_of_one_window_or_less(checkpoint, tmp_path, imgsz, canvas):
     exported = export(checkpoint, tmp_path / "m.onnx", imgsz=imgsz)
     assert bool(exported.notes) == (imgsz == 100)
@@ -138,6 +138,7 @@ def test_a_branch_on_one_size_is_found_and_the_flag_named(tmp_path):
     assert export(path, code=[code], imgsz=(256, 96)).manifest.fixed_canvas
 
 
+@pytest.mark.slow
 def test_a_frozen_batch_size_is_found(tmp_path):
     path, code, _ = with_user_block(
         tmp_path, user_block("return x.reshape(int(x.shape[0]), -1).softmax(1).view_as(x) * 99")
@@ -147,6 +148,7 @@ def test_a_frozen_batch_size_is_found(tmp_path):
     assert export(path, code=[code]).manifest.max_batch == 1
 
 
+@pytest.mark.slow
 def test_a_graph_that_cannot_run_at_another_size_names_the_layer(tmp_path):
     body = "return x.flatten(2).tanh().view(-1, 64, int(x.shape[2]), int(x.shape[3]))"
     path, code, _ = with_user_block(tmp_path, user_block(body))
@@ -187,6 +189,7 @@ def test_the_ultralytics_layout_is_a_drop_in(checkpoint, tmp_path, head, imgsz):
         assert_like_ultralytics(detect(scene), drop_in([scene] * 5, verbose=False)[-1])
 
 
+@pytest.mark.slow
 def test_a_batched_drop_in_takes_any_number_of_images(checkpoint, tmp_path):
     model = YOLO(export(checkpoint, tmp_path / "m.onnx", batch=2, layout="ultralytics").path)
     with Detector(export(checkpoint, tmp_path / "single.onnx", imgsz=(256, 256)).path) as detect:

@@ -160,7 +160,7 @@ def test_a_fixed_canvas_is_checked_on_images_that_the_trace_never_saw(tmp_path):
         export(path, code=[code], imgsz=(64, 96))
 
 
-@pytest.mark.parametrize("file", ["network.py", "head.py"])
+@pytest.mark.parametrize("file", ["network.py", pytest.param("head.py", marks=pytest.mark.slow)])
 def test_a_branch_at_a_canvas_that_only_the_user_asks_for_is_found_in_a_file_of_any_name(tmp_path, file):
     body = "return x * 0.5 if x.shape[2] == 3 and x.shape[3] == 5 else x"
     path, code, _ = with_user_block(tmp_path, user_block(body), file=file)

@@ -21,6 +21,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_runs_go_under_the_working_folder_and_never_replace_each_other(checkpoint, data, tmp_path):
     first, second = (train(checkpoint, data, epochs=1, **TINY) for _ in range(2))
     assert first == tmp_path / "runs/detect/train/weights/best.pt"
@@ -28,6 +29,7 @@ def test_runs_go_under_the_working_folder_and_never_replace_each_other(checkpoin
     assert new_run_folder(None, {"project": "bees"}) == {"project": str(tmp_path / "runs/detect/bees")}
 
 
+@pytest.mark.slow
 def test_the_command_writes_to_its_output(cli, checkpoint, data, tmp_path):
     cli("train", checkpoint, "--data", data, "--epochs", 1, "-o", "out/model", *(f"{k}={v}" for k, v in TINY.items()))
     assert (tmp_path / "out/model/weights/best.pt").is_file() and not (tmp_path / "runs").exists()
@@ -44,6 +46,7 @@ def test_an_output_that_holds_anything_is_refused(checkpoint, data, tmp_path):
     assert new_run_folder("new", {}) == {"save_dir": str(tmp_path / "new")}
 
 
+@pytest.mark.slow
 def test_a_run_and_its_data_may_move_before_it_is_resumed(checkpoint, data, tmp_path):
     run = interrupted_run(checkpoint, data, tmp_path / "run").rename(tmp_path / "moved")
     shutil.move(data.parent, "elsewhere")

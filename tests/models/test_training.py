@@ -69,6 +69,7 @@ def test_stage_one_moves_only_the_blocks(checkpoint, data_yaml, tmp_path):
     assert not list(data_yaml.parent.rglob("*.cache"))
 
 
+@pytest.mark.slow
 def test_the_schedule_survives_an_interruption(grafted, data_yaml, tmp_path, monkeypatch):
     interrupt_after(0, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
@@ -105,6 +106,7 @@ def test_other_classes_get_a_new_head_that_learns_in_stage_one(data_yaml, tmp_pa
     assert not torch.equal(weights(best)["model.16.cv3.0.2.bias"], weights(start)["model.16.cv3.0.2.bias"])
 
 
+@pytest.mark.slow
 def test_plain_ultralytics_trains_and_resumes_our_yaml(data_yaml, tmp_path, monkeypatch):
     def stop(trainer):
         raise KeyboardInterrupt

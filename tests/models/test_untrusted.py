@@ -128,6 +128,7 @@ def test_resuming_unpickles_neither_last_nor_the_best_beside_it(last, marker):
     assert not load_checkpoint(resume(last)).is_resumable
 
 
+@pytest.mark.slow
 def test_a_sound_last_does_not_vouch_for_the_best_beside_it(last, marker):
     edit(last, lambda saved: saved.update(best_fitness=9.0))
     torch.save(Touch(marker), last.with_name("best.pt"))
@@ -135,7 +136,12 @@ def test_a_sound_last_does_not_vouch_for_the_best_beside_it(last, marker):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("distill_model", "teacher.pt"), ("compile", True), ("augmentations", [{"transform": {}}])]
+    ("key", "value"),
+    [
+        ("distill_model", "teacher.pt"),
+        pytest.param("compile", True, marks=pytest.mark.slow),
+        pytest.param("augmentations", [{"transform": {}}], marks=pytest.mark.slow),
+    ],
 )
 def test_settings_that_load_code_are_not_taken_from_a_checkpoint(last, marker, key, value):
     torch.save(Touch(marker), "teacher.pt")
