@@ -46,7 +46,7 @@ class Models:
         """`kind` is "pt", "onnx", "openvino", "int8" or "engine", exported with Ultralytics' defaults."""
         from ultralytics import YOLO
 
-        from mqa_deploy.models.trainer import no_downloads
+        from mqa_deploy.export.ultralytics_internals import no_downloads
 
         if kind == "pt":
             return self.checkpoint

@@ -19,9 +19,9 @@ from mqa_deploy.build import TensorRTOptions, build_engine
 from mqa_deploy.build.precision.fp16 import simulate_fp16
 from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
+from mqa_deploy.export.ultralytics_internals import no_downloads
 from mqa_deploy.measure.val import validate
 from mqa_deploy.models.graft import Plan, graft
-from mqa_deploy.models.trainer import no_downloads
 from mqa_deploy.runtime.tasks.agreement import Tolerance, agree
 from mqa_deploy.runtime.tasks.detect import DETECT
 from tests.support.compare import assert_sound_on_random_subsets

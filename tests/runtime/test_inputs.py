@@ -106,7 +106,7 @@ def test_public_sample_files_by_every_route(shared):
 
 
 @pytest.mark.parametrize(
-    ("image", "cause"),
+    ("source", "cause"),
     [
         (BGR / 255, "float64.*range"),
         (BGR.astype(np.int64), "int64"),
