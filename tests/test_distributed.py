@@ -14,14 +14,14 @@ from ray.cluster_utils import Cluster
 
 from mqa_deploy import Detector
 from mqa_deploy.demo import ONNX
-from mqa_deploy.jobs import ray_predict as distributed
-from mqa_deploy.jobs.predict.folder import Saving, job_id
+from mqa_deploy.jobs.predict import predict
+from mqa_deploy.jobs.predict.ray_cluster import private_ray
 
 
 @pytest.fixture
 def cluster():
     local = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
-    with distributed.private_ray():
+    with private_ray():
         nodes = Cluster(initialize_head=True, head_node_args={**local, "include_dashboard": False})
         nodes.add_node(**local)
         yield nodes
@@ -70,7 +70,7 @@ def test_two_nodes_equal_one_process_though_a_worker_is_killed(cluster, cpu_engi
     killer = threading.Thread(target=kill_a_busy_worker)
     killer.start()
     try:
-        outcome = distributed.predict_on_ray(cpu_engine, many, tmp_path / "out", cluster.address, {})
+        outcome = predict(cpu_engine, many, save=tmp_path / "out", ray=cluster.address)
     finally:
         done.set()
         killer.join()
@@ -90,31 +90,27 @@ def test_the_command_with_no_address_and_a_corrupt_file(cli, cpu_engine, images,
     assert "not empty" in again.stderr
 
 
-def test_a_stopped_run_keeps_its_blocks_and_resumes(cluster, many, tmp_path, monkeypatch):
-    paths, out, save_part = many[:80], tmp_path / "out", distributed._save_part
-    saved = []
+def test_a_stopped_run_keeps_its_blocks_and_resumes(cluster, many, tmp_path):
+    paths, out = many[:80], tmp_path / "out"
+    records, stops = [], []
 
-    def stop_at_the_fourth(*arguments):
-        saved.append(len(arguments[2]))
-        if len(saved) == 4:
+    def stop_after_three_blocks(record):
+        records.append(record)
+        if len(records) == 30:
             raise KeyboardInterrupt
-        return save_part(*arguments)
 
-    monkeypatch.setattr(distributed, "_save_part", stop_at_the_fourth)
-    outcome = distributed.Outcome()
     with pytest.raises(KeyboardInterrupt):
-        distributed.predict_on_ray(ONNX, paths, out, cluster.address, {}, outcome)
-    assert len(pyarrow.parquet.read_table(out)) == 30 and outcome.how_far == "30 of 80 files"
-    saving = Saving(out, job_id(ONNX, paths, {}), resume=True)
-    assert distributed.predict_on_ray(ONNX, paths, saving, cluster.address, {}).images == 80
-    assert sum(saved[4:]) == 50
+        predict(ONNX, paths, save=out, ray=cluster.address, on_record=stop_after_three_blocks, on_stop=stops.append)
+    assert len(pyarrow.parquet.read_table(out)) == 30 and stops[0].how_far == "30 of 80 files"
+    assert predict(ONNX, paths, save=out, ray=cluster.address, resume=True, on_record=records.append).images == 80
+    assert sorted(record["path"] for record in records) == list(map(str, paths))  # none was detected twice
     assert_like_one_process(out, ONNX, paths)
 
 
 def test_every_page_gets_a_row_and_overwrite_leaves_no_old_one(cluster, images, tmp_path):
     first, *others = (Image.open(path) for path in images[:3])
     first.save(tmp_path / "stack.tif", save_all=True, append_images=others)
-    distributed.predict_on_ray(ONNX, images[:4], tmp_path / "out", cluster.address, {})
-    saving = Saving(tmp_path / "out", "another-job", overwrite=True)
-    outcome = distributed.predict_on_ray(ONNX, [tmp_path / "stack.tif"], saving, cluster.address, {"max_det": 1})
-    assert pyarrow.parquet.read_table(tmp_path / "out")["page"].to_pylist() == [0, 1, 2] and outcome.capped == 3
+    out = tmp_path / "out"
+    predict(ONNX, images[:4], save=out, ray=cluster.address)
+    outcome = predict(ONNX, tmp_path / "stack.tif", save=out, ray=cluster.address, overwrite=True, max_det=1)
+    assert pyarrow.parquet.read_table(out)["page"].to_pylist() == [0, 1, 2] and outcome.capped == 3

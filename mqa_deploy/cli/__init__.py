@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from mqa_deploy import __version__
-from mqa_deploy.cli import convert, demo, detect, doctor, measure, models
+from mqa_deploy.cli import convert, demo, doctor, measure, models, predict
 from mqa_deploy.cli.output import complain, say
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import explain_import_error
@@ -22,7 +22,7 @@ from mqa_deploy.core.extras import explain_import_error
 REPEATED_SIGNAL_SECONDS = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (demo, convert, detect, measure, doctor, models):
+for group in (demo, convert, predict, measure, doctor, models):
     for command in group.COMMANDS:
         app.command()(command)
 
@@ -44,7 +44,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the console cannot show must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     with explained():
-        app(detect.with_ray_default(sys.argv[1:]), prog_name="mqa-deploy")
+        app(predict.with_ray_default(sys.argv[1:]), prog_name="mqa-deploy")
 
 
 @contextmanager

@@ -25,6 +25,7 @@ AllowUnusedWeights = Annotated[
     bool, Option("--allow-unused-weights", help="Accept a checkpoint with weights that the installed code never uses.")
 ]
 Bits = Annotated[int | None, Option(help="How many bits of a 16-bit image are used, such as 12.")]
+Conf = Annotated[float, Option(metavar="FRACTION", help="A detection counts if its score is above this.")]
 MaxDrop = Annotated[float, Option(help="The mAP points that INT8 may lose.")]
 
 
@@ -51,6 +52,10 @@ def parse_list(text: str) -> list[str]:
     return [item.strip() for item in re.split("[,;]", text) if item.strip()]
 
 
-def word(text: str | None) -> str | None:
-    """A choice, in any letter case and with either kind of dash."""
-    return text and text.strip().lower().replace("_", "-")
+def word(text: str) -> str:
+    """A choice, which may be typed in any letter case and with either kind of dash."""
+    return text.strip().lower().replace("_", "-")
+
+
+def optional_word(text: str | None) -> str | None:
+    return None if text is None else word(text)

@@ -14,6 +14,7 @@ from mqa_deploy.cli.arguments import (
     Optimize,
     Output,
     choices,
+    optional_word,
     parse_canvas,
     parse_size,
     word,
@@ -39,7 +40,12 @@ def export(
     allow_unused_weights: AllowUnusedWeights = False,
 ) -> None:
     """Checkpoint -> ONNX, compared with PyTorch before it is written."""
-    options: dict[str, Any] = {"head": word(head), "imgsz": parse_size(imgsz), "batch": batch, "layout": word(layout)}
+    options: dict[str, Any] = {
+        "head": optional_word(head),
+        "imgsz": parse_size(imgsz),
+        "batch": batch,
+        "layout": word(layout),
+    }
     with progress() as step:
         step("Loading PyTorch")
         from mqa_deploy.export import export
@@ -74,7 +80,7 @@ def optimize(
 
     with progress() as step:
         step("Optimising and checking the graph")
-        path, done = optimize_file(model, output, word(target) or "")
+        path, done = optimize_file(model, output, word(target))
     rows = [
         (
             report.name,
@@ -120,7 +126,7 @@ def build_engine(
         built = build.build_engine(
             model,
             output,
-            target=word(target) or "",
+            target=word(target),
             precision="int8" if int8 else "fp16" if fp16 else "fp32" if fp32 else None,
             data=data,
             max_drop=max_drop,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mqa_deploy.cli.arguments import word
+from mqa_deploy.cli.arguments import optional_word
 from mqa_deploy.cli.output import progress, say, table
 from mqa_deploy.core.errors import DeployError
 
@@ -26,7 +26,7 @@ def doctor(
     rows = [(one.ability, "yes" if one.works else "no", _without_paths(one.detail)) for one in findings]
     table(("", "Works", "Detail"), rows)
     if test:
-        _test(word(device))
+        _test(optional_word(device))
         return
     for one in (one for one in findings if not one.works):
         say(f"{one.ability}: {one.fix}")

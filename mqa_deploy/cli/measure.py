@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from mqa_deploy.cli.arguments import Bits, Code, Device, HeadName, JsonFile, Threads, parse_canvas, parse_size, word
+from mqa_deploy.cli.arguments import (
+    Bits,
+    Code,
+    Device,
+    HeadName,
+    JsonFile,
+    Threads,
+    optional_word,
+    parse_canvas,
+    parse_size,
+)
 from mqa_deploy.cli.output import progress, say, table, write_json
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import check_output
@@ -52,7 +62,9 @@ def val(
     if plot:
         check_plot_name(plot)
     with progress() as step:
-        backend = as_backend(model, DeviceOptions(word(device), threads), code or (), word(head), parse_size(imgsz))  # type: ignore[arg-type]
+        backend = as_backend(
+            model, DeviceOptions(optional_word(device), threads), code or (), optional_word(head), parse_size(imgsz)
+        )  # type: ignore[arg-type]
         dataset = load_dataset(data, split, annotations, backend.manifest.names, bits)
         with Detector(backend, canvas=parse_canvas(canvas) if canvas else None, bits=dataset.bits) as detector:
             for output in filter(None, (json_file, plot)):
@@ -123,7 +135,7 @@ def bench(
 
     _check_report(json_file, models, image)
     with progress() as step:
-        results = bench(models, _frame(image, size), DeviceOptions(word(device), threads), frames, step)
+        results = bench(models, _frame(image, size), DeviceOptions(optional_word(device), threads), frames, step)
     stages = [
         (one.model, stage, *(f"{ms:.2f}" for ms in ranks.values()))
         for one in results
@@ -159,7 +171,7 @@ def profile(
     from mqa_deploy.runtime.backends import DeviceOptions, open_backend
 
     _check_report(json_file, [model], image)
-    found = profile(open_backend(model, DeviceOptions(word(device), threads)), _frame(image, size))
+    found = profile(open_backend(model, DeviceOptions(optional_word(device), threads)), _frame(image, size))
     total = sum(found.blocks.values())
     table(("Layer", "Kind", "ms"), [(name, kind, f"{ms:.3f}") for name, kind, ms in found.layers[:top]])
     for title, times in (("Kind", found.kinds), ("Block", found.blocks)):

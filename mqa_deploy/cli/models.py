@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mqa_deploy.cli.arguments import Code, Output, choices, parse_list, word
+from mqa_deploy.cli.arguments import Code, Output, choices, optional_word, parse_list, word
 from mqa_deploy.cli.output import complain, say, table
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.targets import engine_targets
@@ -119,7 +119,7 @@ def ablate(
     plan, data = _plan(at, window, block, mode, None, False), None if latency_only else data
     seed_list = _numbers(seeds, "--seeds")
     study = Study(
-        checkpoint, word(vary) or "", values, plan, data, seed_list, word(target) or "", word(precision), options
+        checkpoint, word(vary), values, plan, data, seed_list, word(target), optional_word(precision), options
     )
     results = ablate(study, output, lambda step: complain(step, "Ablation"))
     rows = [
@@ -155,7 +155,7 @@ def heatmap(
 def _plan(at: str, window: str, block: str, mode: str, heads: int | None, shift: bool) -> "Plan":
     from mqa_deploy.models.graft import Plan
 
-    return Plan(parse_list(at), _numbers(window, "--window"), word(block) or "", word(mode) or "", heads, shift)
+    return Plan(parse_list(at), _numbers(window, "--window"), word(block), word(mode), heads, shift)
 
 
 def _numbers(text: str, option: str) -> list[int]:

@@ -47,6 +47,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(grid)
 
 
+def json_line(content: Any) -> str:
+    return json.dumps(content, ensure_ascii=False)
+
+
 def write_json(path: Path, content: Any) -> None:
     write_files(
         {path: json.dumps(content, indent=1, ensure_ascii=False, default=str).encode(errors="backslashreplace")}

@@ -13,7 +13,7 @@ import av
 import pytest
 from PIL import Image
 
-from mqa_deploy import DeployError, Detector, runtime
+from mqa_deploy import DeployError, Detector
 from mqa_deploy.demo import ONNX
 from mqa_deploy.jobs.predict.growing import JsonLines
 from tests.support.outputs import contents, json_lines, put
@@ -108,7 +108,7 @@ def test_a_stop_after_any_write_can_be_resumed(predict, monkeypatch):
     write_video("in/c.mkv", 2)
     write_video("in/d.mp4", 2)
     detector = Detector(ONNX)  # opened once, for speed
-    monkeypatch.setattr(runtime, "Detector", lambda *_, **__: nullcontext(detector))
+    monkeypatch.setattr("mqa_deploy.jobs.predict.job.Detector", lambda *_, **__: nullcontext(detector))
     predict("in", *FORMATS, "--save", "unbroken")
     append, writes_left = JsonLines._append, 0
 

@@ -1,5 +1,15 @@
-"""Running a Detector over files, folders and videos, and saving what it finds.
+"""Running a model over images, videos or a live source, and saving what it finds.
 
-`inputs` finds the work, `run` goes through it, and `images` and `videos` save each result as it arrives.
-`folder` knows which files a job may replace, and how far the job has got.
+job         `predict` itself, which checks the options and chooses one of the three ways to run
+inputs      finds the images and videos
+run         goes through them on this machine; `images` and `videos` save each result as it arrives
+ray_job     goes through them on a Ray cluster, with `ray_cluster` and `ray_worker`
+folder      knows which files a job may replace, and how far the job has got
+report      what the caller is told, during the run and after it
 """
+
+from mqa_deploy.jobs.predict.growing import Record
+from mqa_deploy.jobs.predict.job import predict
+from mqa_deploy.jobs.predict.report import Predicted
+
+__all__ = ["Predicted", "Record", "predict"]

@@ -48,7 +48,7 @@ def job_id(model: Path, sources: Sequence[str | Path], options: dict[str, Any]) 
         "sources": sorted({str(source if is_web_url(source) else absolute(source)) for source in sources}),
         "options": {name: value for name, value in options.items() if name not in DEVICE_OPTIONS},
     }
-    return sha256(json.dumps(facts, sort_keys=True).encode())[:16]
+    return sha256(json.dumps(facts, sort_keys=True, default=str).encode())[:16]
 
 
 class OutputFolder:

@@ -102,6 +102,7 @@ class PredictRun:
         if folder and is_finished(folder, file, stamp):
             return
         video = remote or VideoFile(file.path)
+        video.warns_of_damage = False  # damage is reported as an error instead
         total = f" of {video.frame_count}" if video.frame_count else ""
         detector = self._detector
         records = save_video(detector, video, file, stamp, folder) if folder else detect_video(detector, video)

@@ -28,12 +28,15 @@ class VideoFile:
 
     `times[n]` is the time in seconds of the pass's frame n, once that frame has been read. `frame_count` is what the
     file states or suggests, and 0 if it does neither.
+
+    A pass that meets damage ends with a warning. A caller that uses `check_complete` can clear `warns_of_damage`.
     """
 
     def __init__(self, path: PathLike, timeout: float = TIMEOUT_SECONDS) -> None:
         self.path = str(path) if is_web_url(path) else existing_file(path, "a video file", max_bytes=1 << 50)
         self.name = str(self.path) if isinstance(self.path, Path) else redact(self.path)
         self.times = array("d")
+        self.warns_of_damage = True
         self._timeout, self._shortfall = timeout, ""
         # The first pass uses this container, so that a URL is requested once.
         self._unread = container = self._open(self.path)
@@ -53,7 +56,7 @@ class VideoFile:
             # An MP4 whose index comes last can only be streamed from a server that lets us go back.
             with downloaded(str(self.path), self._timeout) as copy:
                 yield from self._read(self._open(copy))
-        if self._shortfall:
+        if self._shortfall and self.warns_of_damage:
             warnings.warn(self._shortfall, VideoShortfall, stacklevel=2)
 
     def check_complete(self) -> None:
