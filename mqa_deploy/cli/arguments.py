@@ -2,12 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.targets import Target
+
+if TYPE_CHECKING:
+    from mqa_deploy.core.manifest import Head
 
 Code = Annotated[
     list[str] | None,
@@ -33,19 +36,29 @@ def choices(targets: list[Target]) -> str:
     return "|".join(target.name for target in targets)
 
 
-def parse_size(text: str | None) -> int | tuple[int, int] | None:
-    """ "640" is a longest side, and "384x640" one canvas."""
-    if text is None:
-        return None
+def parse_size(text: str) -> int | tuple[int, int]:
+    """One number, as in "640", is a longest side. Two, as in "384x640", are a canvas."""
     found = re.fullmatch(r"\s*(\d+)(?:\s*[xX\u00d7,* ]\s*(\d+))?\s*", text)
     if not found:
         raise DeployError(f"Got the size {text!r}; expected a number such as 640, or HEIGHTxWIDTH such as 384x640.")
-    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+    first, second = found.groups()
+    return (int(first), int(second)) if second else int(first)
 
 
 def parse_canvas(text: str) -> tuple[int, int]:
-    size = parse_size(text) or 0
+    """One number stands for a square."""
+    size = parse_size(text)
     return (size, size) if isinstance(size, int) else size
+
+
+def parse_head(text: str | None) -> "Head | None":
+    if text is None:
+        return None
+    if word(text) == "nms":
+        return "nms"
+    if word(text) == "nms-free":
+        return "nms-free"
+    raise DeployError(f"Got the head {text!r}; expected 'nms' or 'nms-free'.")
 
 
 def parse_list(text: str) -> list[str]:

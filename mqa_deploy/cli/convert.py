@@ -1,7 +1,7 @@
 """export, optimize, build-engine and quantize."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -14,8 +14,8 @@ from mqa_deploy.cli.arguments import (
     Optimize,
     Output,
     choices,
-    optional_word,
     parse_canvas,
+    parse_head,
     parse_size,
     word,
 )
@@ -40,12 +40,8 @@ def export(
     allow_unused_weights: AllowUnusedWeights = False,
 ) -> None:
     """Checkpoint -> ONNX, compared with PyTorch before it is written."""
-    options: dict[str, Any] = {
-        "head": optional_word(head),
-        "imgsz": parse_size(imgsz),
-        "batch": batch,
-        "layout": word(layout),
-    }
+    chosen_head = parse_head(head)
+    size = None if imgsz is None else parse_size(imgsz)
     with progress() as step:
         step("Loading PyTorch")
         from mqa_deploy.export import export
@@ -54,10 +50,13 @@ def export(
             checkpoint,
             output,
             code=code or (),
+            head=chosen_head,
+            imgsz=size,
+            batch=batch,
+            layout=word(layout),
             optimize=optimize,
             allow_unused_weights=allow_unused_weights,
             progress=step,
-            **options,
         )
     manifest = done.manifest
     canvas = "one canvas," if manifest.fixed_canvas else f"{len(manifest.valid_shapes.canvases)} canvases up to"

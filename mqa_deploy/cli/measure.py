@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -15,12 +15,15 @@ from mqa_deploy.cli.arguments import (
     Threads,
     optional_word,
     parse_canvas,
+    parse_head,
     parse_size,
 )
 from mqa_deploy.cli.output import progress, say, table, write_json
-from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import check_output
 from mqa_deploy.core.targets import model_files
+
+if TYPE_CHECKING:
+    from mqa_deploy.measure.val import Validation
 
 Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
 Data = Annotated[Path, Option(help="A data YAML, a folder or list of images, or a COCO JSON.")]
@@ -47,44 +50,43 @@ def val(
     threads: Threads = None,
 ) -> None:
     """COCO mAP, overall, by object size and by class."""
-    from mqa_deploy.datasets import load_dataset
-    from mqa_deploy.measure.any_model import as_backend
-    from mqa_deploy.measure.plots import check_plot_name, plot_precision_recall
-    from mqa_deploy.measure.val import validate
-    from mqa_deploy.runtime import Detector
-    from mqa_deploy.runtime.backends import DeviceOptions
+    from mqa_deploy.measure.val import val
 
-    if split != "val" and data.suffix.lower() not in (".yaml", ".yml"):
-        raise DeployError(
-            f"Got --split {split}, but only a data YAML has splits. Give --data that, or the split's folder."
-        )
-    plot = plot or (json_file and json_file.with_name(f"{json_file.stem}-pr.png"))
-    if plot:
-        check_plot_name(plot)
     with progress() as step:
-        backend = as_backend(
-            model, DeviceOptions(optional_word(device), threads), code or (), optional_word(head), parse_size(imgsz)
-        )  # type: ignore[arg-type]
-        dataset = load_dataset(data, split, annotations, backend.manifest.names, bits)
-        with Detector(backend, canvas=parse_canvas(canvas) if canvas else None, bits=dataset.bits) as detector:
-            for output in filter(None, (json_file, plot)):
-                _check_report(output, [model], data, annotations, *dataset.images * output.exists())
-            accuracy = validate(detector, dataset, step, max_det)
-    rows = [(row["name"], row["objects"], _points(row["map"]), _points(row["map50"])) for row in accuracy.by_class]
-    table(("Class", "Objects", "mAP50-95", "mAP50"), [row for row in rows if row[1]])
+        done = val(
+            model,
+            data,
+            split=split,
+            annotations=annotations,
+            canvas=parse_canvas(canvas) if canvas else None,
+            max_det=max_det,
+            bits=bits,
+            json_file=json_file,
+            plot=plot,
+            code=code or (),
+            head=parse_head(head),
+            imgsz=None if imgsz is None else parse_size(imgsz),
+            device=optional_word(device),
+            threads=threads,
+            progress=step,
+        )
+    _report_accuracy(done)
+
+
+def _report_accuracy(done: "Validation") -> None:
+    accuracy = done.accuracy
+    labelled_classes = [row for row in accuracy.by_class if row["objects"]]
+    rows = [(row["name"], row["objects"], _points(row["map"]), _points(row["map50"])) for row in labelled_classes]
+    table(("Class", "Objects", "mAP50-95", "mAP50"), rows)
     sizes = ", ".join(f"{size} {_points(value)}" for size, value in accuracy.by_size.items())
     say(f"mAP50-95 {_points(accuracy.map)}, mAP50 {_points(accuracy.map50)} ({sizes})")
     left_out = f" ({len(accuracy.unreadable)} more could not be read)" if accuracy.unreadable else ""
-    say(f"{accuracy.images} images{left_out}, {detector.manifest.head} head, {detector.description}.")
+    say(f"{accuracy.images} images{left_out}, {done.head} head, {done.runs_on}.")
     if accuracy.capped_images:
         say(
             f"{accuracy.capped_images} of them reached the cap of {accuracy.max_det} detections, which may have "
             f"dropped scores of up to {accuracy.capped_confidence:.3f}. --max-det raises it."
         )
-    if json_file:
-        write_json(json_file, {**accuracy.to_dict(), "model": model, "runs_on": detector.description, "canvas": canvas})
-    if plot:
-        plot_precision_recall(accuracy, plot)
 
 
 def verify(

@@ -8,7 +8,7 @@ import pytest
 
 from mqa_deploy import DeployError, Detections, Detector
 from mqa_deploy.datasets import Dataset, load_dataset, size_distribution
-from mqa_deploy.measure.val import validate
+from mqa_deploy.measure.val import val, validate
 from mqa_deploy.runtime.tasks.coco_scores import score
 from mqa_deploy.runtime.tasks.truth import Truth
 
@@ -67,6 +67,21 @@ def test_renumbered_classes_score_the_same(detect, root):
         label.write_text("".join(f"{(int(row[0]) + 1) % 3}{row[1:]}\n" for row in label.read_text().splitlines()))
     (root / "classes.txt").write_text("triangle\ncircle\nsquare\n")
     assert validate(detect, load_dataset(root)).by_class == expected.by_class
+
+
+def test_val_opens_the_model_and_the_data_and_writes_its_reports(detect, onnx_file, root, tmp_path, capfd):
+    steps = []
+    done = val(str(onnx_file), str(root), json_file=str(tmp_path / "val.json"), progress=steps.append)
+    assert done.accuracy.map == validate(detect, load_dataset(root)).map and steps[-1] == "Scoring"
+    assert (done.head, done.runs_on) == ("nms", detect.description)
+    assert json.loads((tmp_path / "val.json").read_text())["map"] == done.accuracy.map
+    assert done.plot == tmp_path / "val-pr.png" and done.plot.exists()
+    assert capfd.readouterr().out == ""
+
+
+def test_val_writes_no_report_over_an_input(onnx_file, root):
+    with pytest.raises(DeployError, match="would overwrite"):
+        val(onnx_file, root, json_file=root / "images" / "0000.jpg")
 
 
 def test_the_command_reports_the_cap_and_the_damage(cli, onnx_file, root, tmp_path):
