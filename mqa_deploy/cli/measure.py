@@ -1,6 +1,5 @@
 """val, verify, bench, profile and inspect."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,12 +17,14 @@ from mqa_deploy.cli.arguments import (
     parse_head,
     parse_size,
 )
-from mqa_deploy.cli.output import progress, say, table, write_json
-from mqa_deploy.core.files import check_output
-from mqa_deploy.core.targets import model_files
+from mqa_deploy.cli.output import progress, say, table
 
 if TYPE_CHECKING:
+    from mqa_deploy.measure.bench import Benchmark
     from mqa_deploy.measure.val import Validation
+
+MAX_ITEMS_SHOWN = 30
+MAX_CHARACTERS_SHOWN = 300
 
 Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
 Data = Annotated[Path, Option(help="A data YAML, a folder or list of images, or a COCO JSON.")]
@@ -133,30 +134,37 @@ def bench(
 ) -> None:
     """Latency from frame to boxes, throughput, peak memory and start-up."""
     from mqa_deploy.measure.bench import bench
-    from mqa_deploy.runtime.backends import DeviceOptions
 
-    _check_report(json_file, models, image)
     with progress() as step:
-        results = bench(models, _frame(image, size), DeviceOptions(optional_word(device), threads), frames, step)
-    stages = [
-        (one.model, stage, *(f"{ms:.2f}" for ms in ranks.values()))
-        for one in results
-        for stage, ranks in one.latency_ms.items()
-    ]
-    table(("Model", "Stage", "p50 ms", "p95 ms", "p99 ms"), stages)
-    rows = [
-        (
-            one.model,
-            one.runs_on,
-            f"{one.frames_per_second:.0f}",
-            f"{one.start_seconds:.2f}",
-            round(one.peak_mib or 0) or "",
+        results = bench(
+            models,
+            image=image,
+            size=parse_canvas(size),
+            frames=frames,
+            json_file=json_file,
+            device=optional_word(device),
+            threads=threads,
+            progress=step,
         )
-        for one in results
-    ]
+    _report_latency(results)
+    _report_throughput(results)
+
+
+def _report_latency(results: "list[Benchmark]") -> None:
+    rows = []
+    for result in results:
+        for stage, percentiles in result.latency_ms.items():
+            rows.append([result.model, stage, *(f"{ms:.2f}" for ms in percentiles.values())])
+    table(("Model", "Stage", "p50 ms", "p95 ms", "p99 ms"), rows)
+
+
+def _report_throughput(results: "list[Benchmark]") -> None:
+    rows = []
+    for result in results:
+        peak = "" if result.peak_mib is None else f"{result.peak_mib:.0f}"
+        rate = f"{result.frames_per_second:.0f}"
+        rows.append((result.model, result.runs_on, rate, f"{result.start_seconds:.2f}", peak))
     table(("Model", "Runs on", "Streamed frames/s", "Start to first result, s", "Peak MiB"), rows)
-    if json_file:
-        write_json(json_file, [asdict(one) for one in results])
 
 
 def profile(
@@ -169,64 +177,47 @@ def profile(
     threads: Threads = None,
 ) -> None:
     """Time by layer, by kind and by block, as the backend measures it."""
-    from mqa_deploy.measure.profile import profile
-    from mqa_deploy.runtime.backends import DeviceOptions, open_backend
+    from mqa_deploy.measure.profile import profile_file
 
-    _check_report(json_file, [model], image)
-    found = profile(open_backend(model, DeviceOptions(optional_word(device), threads)), _frame(image, size))
+    found = profile_file(
+        model, image=image, size=parse_canvas(size), json_file=json_file, device=optional_word(device), threads=threads
+    )
     total = sum(found.blocks.values())
     table(("Layer", "Kind", "ms"), [(name, kind, f"{ms:.3f}") for name, kind, ms in found.layers[:top]])
     for title, times in (("Kind", found.kinds), ("Block", found.blocks)):
         table((title, "ms", "Share"), [(name, f"{ms:.3f}", f"{ms / total:.1%}") for name, ms in times.items() if ms])
     say(f"{total:.2f} ms in all at {found.canvas[0]}x{found.canvas[1]}, with {found.runs_on}.")
-    if json_file:
-        write_json(json_file, {**vars(found), "layers": [layer._asdict() for layer in found.layers]})
 
 
 def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None:
     """What a file holds, and which attention blocks were found and folded."""
     from mqa_deploy.measure.inspect import inspect
 
-    _check_report(json_file, [model])
-    facts = inspect(model, code or ())
-    blocks = facts["attention"]
-    table((model.name, ""), [(key, _brief(value)) for key, value in facts.items() if key != "attention" and value])
-    if blocks:
-        table(("Attention in", *map(str.capitalize, list(blocks[0])[1:])), [list(block.values()) for block in blocks])
-    else:
+    facts = inspect(model, code or (), json_file)
+    blocks = facts.pop("attention")
+    table((model.name, ""), [(name, _shortened(fact)) for name, fact in facts.items() if fact])
+    if not blocks:
         say("Found no attention blocks.")
-    if json_file:
-        write_json(json_file, facts)
-
-
-def _check_report(path: Path | None, models: list[Path], *inputs: Path | None) -> None:
-    """A model's sidecar is an input too, and has the natural name for a report on it."""
-    if path:
-        check_output(path, *(file for model in models for file in model_files(model)), *filter(None, inputs))
-
-
-def _frame(image: Path | None, size: str) -> Any:
-    from mqa_deploy.checking.probes import probe_images
-    from mqa_deploy.runtime.media.images import check_size, load_image
-
-    if image:
-        return load_image(image)
-    check_size(*parse_canvas(size), "--size")
-    return probe_images((1, *parse_canvas(size), 3))[0]
+        return
+    columns = [name.capitalize() for name in blocks[0] if name != "layer"]
+    table(("Attention in", *columns), [list(block.values()) for block in blocks])
 
 
 def _points(fraction: float | None) -> str:
     return "-" if fraction is None else f"{100 * fraction:.2f}"
 
 
-def _brief(value: Any) -> str:
-    if isinstance(value, dict):
-        return "\n".join(
-            f"{key}: {_brief(item)}".replace("\n", ", ") for key, item in value.items() if item is not None
-        )
-    if isinstance(value, list | tuple):
-        return ", ".join(map(str, value[:30])) + (f", ... ({len(value)} in all)" if len(value) > 30 else "")
-    return f"{value:.3g}" if isinstance(value, float) else str(value)[:300]
+def _shortened(fact: Any) -> str:
+    """A fact of any type as the text of one table cell."""
+    if isinstance(fact, dict):
+        lines = [f"{name}: {_shortened(item)}" for name, item in fact.items() if item is not None]
+        return "\n".join(line.replace("\n", ", ") for line in lines)
+    if isinstance(fact, list | tuple):
+        shown = ", ".join(map(str, fact[:MAX_ITEMS_SHOWN]))
+        return f"{shown}, ... ({len(fact)} in all)" if len(fact) > MAX_ITEMS_SHOWN else shown
+    if isinstance(fact, float):
+        return f"{fact:.3g}"
+    return str(fact)[:MAX_CHARACTERS_SHOWN]
 
 
 COMMANDS = (val, verify, bench, profile, inspect)

@@ -6,10 +6,8 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-from mqa_deploy.core.files import write_files
 from mqa_deploy.core.progress import Progress
 
 LOG_EVERY_SECONDS = 5
@@ -49,12 +47,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def json_line(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_files(
-        {path: json.dumps(content, indent=1, ensure_ascii=False, default=str).encode(errors="backslashreplace")}
-    )
 
 
 @contextmanager

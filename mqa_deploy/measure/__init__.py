@@ -1,1 +1,1 @@
-"""Parity, accuracy and timing."""
+"""Measuring one model: its accuracy (`val`), its speed (`bench`, `profile`) and its contents (`inspect`)."""

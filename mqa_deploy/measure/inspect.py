@@ -9,11 +9,21 @@ from typing import Any
 from mqa_deploy.core.files import PathLike
 from mqa_deploy.core.manifest import Manifest, canvas_text
 from mqa_deploy.core.targets import is_checkpoint, target_of
+from mqa_deploy.measure.reports import check_report, optional_path, write_json
 
 
-def inspect(path: PathLike, code: Sequence[PathLike] = ()) -> dict[str, Any]:
-    """Plain values. Nothing is run on a GPU, so an engine for another machine can be inspected too."""
+def inspect(path: PathLike, code: Sequence[PathLike] = (), json_file: PathLike | None = None) -> dict[str, Any]:
+    """The facts, as plain values. Nothing is run on a GPU, so an engine for another machine can be inspected too."""
     path = Path(path).expanduser()
+    json_file = optional_path(json_file)
+    check_report(json_file, [path])
+    facts = _facts(path, code)
+    if json_file:
+        write_json(json_file, facts)
+    return facts
+
+
+def _facts(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
     if is_checkpoint(path):
         return _checkpoint(path, code)
     target = target_of(path)
