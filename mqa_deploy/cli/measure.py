@@ -17,7 +17,7 @@ from mqa_deploy.cli.arguments import (
     parse_head,
     parse_size,
 )
-from mqa_deploy.cli.output import progress, say, table
+from mqa_deploy.cli.output import points, progress, say, table
 
 if TYPE_CHECKING:
     from mqa_deploy.measure.bench import Benchmark
@@ -77,10 +77,10 @@ def val(
 def _report_accuracy(done: "Validation") -> None:
     accuracy = done.accuracy
     labelled_classes = [row for row in accuracy.by_class if row["objects"]]
-    rows = [(row["name"], row["objects"], _points(row["map"]), _points(row["map50"])) for row in labelled_classes]
+    rows = [(row["name"], row["objects"], points(row["map"]), points(row["map50"])) for row in labelled_classes]
     table(("Class", "Objects", "mAP50-95", "mAP50"), rows)
-    sizes = ", ".join(f"{size} {_points(value)}" for size, value in accuracy.by_size.items())
-    say(f"mAP50-95 {_points(accuracy.map)}, mAP50 {_points(accuracy.map50)} ({sizes})")
+    sizes = ", ".join(f"{size} {points(value)}" for size, value in accuracy.by_size.items())
+    say(f"mAP50-95 {points(accuracy.map)}, mAP50 {points(accuracy.map50)} ({sizes})")
     left_out = f" ({len(accuracy.unreadable)} more could not be read)" if accuracy.unreadable else ""
     say(f"{accuracy.images} images{left_out}, {done.head} head, {done.runs_on}.")
     if accuracy.capped_images:
@@ -201,10 +201,6 @@ def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None
         return
     columns = [name.capitalize() for name in blocks[0] if name != "layer"]
     table(("Attention in", *columns), [list(block.values()) for block in blocks])
-
-
-def _points(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{100 * fraction:.2f}"
 
 
 def _shortened(fact: Any) -> str:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from mqa_deploy.cli.arguments import Code, Output, choices, optional_word, parse_list, word
-from mqa_deploy.cli.output import complain, say, table
+from mqa_deploy.cli.output import points, remark, say, table
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.targets import engine_targets
 
 if TYPE_CHECKING:
-    from mqa_deploy.models.graft import Plan
+    from mqa_deploy.jobs.ablate import ObjectSizes, VariantResult
 
 At = Annotated[str, Option(help="Places, with commas: p3, p4, p5, backbone-p4, neck-p5 or a layer's index.")]
 Window = Annotated[str, Option(help="One size, one for each place, or three for P3,P4,P5.")]
@@ -37,14 +37,16 @@ def graft(
     code: Code = None,
 ) -> None:
     """Add attention blocks to a trained model, keeping all its weights."""
-    from mqa_deploy.models.graft import graft
+    from mqa_deploy.models.graft import Plan, graft
 
-    plan = _plan(at, window, block, mode, heads, shift)
+    plan = Plan(parse_list(at), _parse_numbers(window, "--window"), word(block), word(mode), heads, shift)
     path, blocks = graft(checkpoint, output, plan, code or (), seed)
-    rows = [
-        (one.layer, f"{one.beside.section} P{one.beside.level}, {one.beside.name}", one.window, f"{one.parameters:,}")
-        for one in blocks
-    ]
+    rows = []
+    for added in blocks:
+        stage = added.beside
+        rows.append(
+            (added.layer, f"{stage.section} P{stage.level}, {stage.name}", added.window, f"{added.parameters:,}")
+        )
     table(("Layer", "In place of" if plan.mode == "replace" else "After", "Window", "Parameters"), rows)
     state = "It gives the base model's detections" if plan.mode == "parallel" else "Its accuracy is lost"
     say(f"Wrote {path}. {state} until trained: mqa-deploy train {path} --data DATA.yaml")
@@ -66,15 +68,17 @@ def train(
     """Train with the attention recipe: the new blocks first, then everything."""
     from mqa_deploy.models import train as recipe
 
-    options = {"output": output} | _settings(settings, epochs)
+    options = {"output": output} | _parse_settings(settings or [])
+    if epochs:
+        options["epochs"] = epochs
+    # Ultralytics' own spellings, data=FILE and resume=True, work too.
     data = data or options.pop("data", None)
     if resume or options.pop("resume", False):
         best = recipe.resume(model, data=data, **options)
     elif data is None:
         raise DeployError("Got no data set. Add --data DATA.yaml.")
     else:
-        steps = [_numbers(step.replace(":", ","), "--windows") for step in parse_list(windows or "")]
-        schedule = [(step[0], step[1] if step[1:] else None) for step in steps]
+        schedule = _parse_window_schedule(windows or "")
         best = recipe.train(model, data, frozen_epochs=freeze_epochs, block_lr=block_lr, windows=schedule, **options)
     say(f"Wrote {best}. Next: mqa-deploy export {best}")
 
@@ -102,41 +106,51 @@ def ablate(
     precision: Annotated[str | None, Option(metavar="fp32|fp16|int8", help="Default: the target's own.")] = None,
 ) -> None:
     """Compare windows or positions on your data and hardware, changing one thing at a time."""
-    from mqa_deploy.datasets import load_dataset, size_distribution
-    from mqa_deploy.export.loading.checkpoint import load_checkpoint
-    from mqa_deploy.jobs.ablate import Study, ablate
-    from mqa_deploy.measure.plots import plot_trade_off
+    from mqa_deploy.jobs.ablate import ablate
 
-    options = _settings(settings, epochs) | ({} if freeze_epochs is None else {"frozen_epochs": freeze_epochs})
-    if data is None and not latency_only:
-        raise DeployError("Got no data set. Add --data DATA.yaml, or --latency-only.")
-    if data:
-        imgsz = options.get("imgsz") or max(load_checkpoint(checkpoint).imgsz)
-        sizes = size_distribution(load_dataset(data, "train"), imgsz)
-        shares = [(size, count, f"{count / max(sum(sizes.values()), 1):.0%}") for size, count in sizes.items()]
-        table((f"Objects at {imgsz} px (small is under 32x32, large over 96x96)", "Count", "Share"), shares)
-    values = [one for text in value or () for one in (parse_list(text) if word(vary) == "window" else [text])]
-    plan, data = _plan(at, window, block, mode, None, False), None if latency_only else data
-    seed_list = _numbers(seeds, "--seeds")
-    study = Study(
-        checkpoint, word(vary), values, plan, data, seed_list, word(target), optional_word(precision), options
+    done = ablate(
+        checkpoint,
+        data,
+        output,
+        vary=word(vary),
+        values=_parse_values(value or [], word(vary)),
+        seeds=_parse_numbers(seeds, "--seeds"),
+        latency_only=latency_only,
+        at=parse_list(at),
+        window=_parse_numbers(window, "--window"),
+        block=word(block),
+        mode=word(mode),
+        epochs=epochs,
+        freeze_epochs=freeze_epochs,
+        target=word(target),
+        precision=optional_word(precision),
+        settings=_parse_settings(settings or []),
+        on_object_sizes=_report_object_sizes,
+        progress=lambda step: remark(f"Ablation: {step}"),  # a spinner would fight with Ultralytics' progress bars
     )
-    results = ablate(study, output, lambda step: complain(step, "Ablation"))
-    rows = [
-        [one.name, f"{one.parameters:,}", f"{one.gflops:.2f}", f"{one.padding_waste:.0%}", f"{one.latency_ms:.2f}"]
-        for one in results
-    ]
+    _report_variants(done.variants, with_accuracy=not latency_only)
+    say(f"Latency and padding are for a 1280x720 frame. The results are in {done.folder}.")
+
+
+def _report_object_sizes(sizes: "ObjectSizes") -> None:
+    total = max(sum(sizes.counts.values()), 1)
+    rows = [(size, count, f"{count / total:.0%}") for size, count in sizes.counts.items()]
+    table((f"Objects at {sizes.imgsz} px (small is under 32x32, large over 96x96)", "Count", "Share"), rows)
+
+
+def _report_variants(variants: "list[VariantResult]", with_accuracy: bool) -> None:
     header = ["Variant", "Parameters", "GFLOPs", "Padding", "ms"]
-    if data:
+    if with_accuracy:
         header += ["mAP50-95", "+-", "Small", "Medium", "Large", "Pareto"]
-        for row, one in zip(rows, results, strict=True):
-            scores = (one.map, one.map_spread, *one.by_size.values())
-            row += ["-" if score is None else f"{100 * score:.2f}" for score in scores] + ["yes" * one.is_pareto]
-        points = [(r.name, r.latency_ms, 100 * (r.map or 0), 100 * (r.map_spread or 0), r.is_pareto) for r in results]
-        budget = f"{options.get('epochs', 300)} epochs at {imgsz} px, {len(seed_list)} seed(s), {study.target} engine"
-        plot_trade_off(points, f"{checkpoint.name} on {data.name}: {budget}", output / "pareto.png")
+    rows = []
+    for variant in variants:
+        row = [variant.name, f"{variant.parameters:,}", f"{variant.gflops:.2f}"]
+        row += [f"{variant.padding_waste:.0%}", f"{variant.latency_ms:.2f}"]
+        if with_accuracy:
+            row += [points(score) for score in (variant.map, variant.map_spread, *variant.by_size.values())]
+            row.append("yes" if variant.is_pareto else "")
+        rows.append(row)
     table(header, rows)
-    say(f"Latency and padding are for a 1280x720 frame. The results are in {output}.")
 
 
 def heatmap(
@@ -152,25 +166,37 @@ def heatmap(
     say(f"Wrote {heatmap(checkpoints, image, output, at, code or ())}.")
 
 
-def _plan(at: str, window: str, block: str, mode: str, heads: int | None, shift: bool) -> "Plan":
-    from mqa_deploy.models.graft import Plan
-
-    return Plan(parse_list(at), _numbers(window, "--window"), word(block), word(mode), heads, shift)
-
-
-def _numbers(text: str, option: str) -> list[int]:
+def _parse_numbers(text: str, option: str) -> list[int]:
     items = parse_list(text)
     if not items or not all(item.isdecimal() for item in items):
         raise DeployError(f"Got {option} {text}; expected whole numbers.")
     return [int(item) for item in items]
 
 
-def _settings(pairs: list[str] | None, epochs: int | None) -> dict[str, Any]:
+def _parse_values(texts: list[str], vary: str) -> list[str]:
+    """Commas separate windows, whereas a position such as "p4,p5" is one value."""
+    if vary == "window":
+        return [window for text in texts for window in parse_list(text)]
+    return texts
+
+
+def _parse_window_schedule(text: str) -> list[tuple[int, int | None]]:
+    """For example, "14:50,8" gives [(14, 50), (8, None)]: window 14 for 50 epochs, then window 8."""
+    schedule = []
+    for step in parse_list(text):
+        window, *epochs = _parse_numbers(step.replace(":", ","), "--windows")
+        schedule.append((window, epochs[0] if epochs else None))
+    return schedule
+
+
+def _parse_settings(pairs: list[str]) -> dict[str, Any]:
     from ultralytics.cfg import parse_key_value_pair
 
-    if stray := next((pair for pair in pairs or () if not all(pair.partition("="))), None):
-        raise DeployError(f"Got {stray!r}; expected an Ultralytics setting as key=value, such as imgsz=640.")
-    return dict(map(parse_key_value_pair, pairs or ())) | ({"epochs": epochs} if epochs else {})
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        if not key or not value:
+            raise DeployError(f"Got {pair!r}; expected an Ultralytics setting as key=value, such as imgsz=640.")
+    return dict(parse_key_value_pair(pair) for pair in pairs)
 
 
 COMMANDS = (graft, train, ablate, heatmap)

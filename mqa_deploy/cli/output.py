@@ -45,6 +45,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(grid)
 
 
+def points(fraction: float | None) -> str:
+    """An mAP figure, out of 100."""
+    return "-" if fraction is None else f"{100 * fraction:.2f}"
+
+
 def json_line(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False)
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -16,7 +16,16 @@ from mqa_deploy.core.files import write_files
 from mqa_deploy.runtime.tasks.coco_scores import Accuracy
 from mqa_deploy.runtime.tasks.drawing import font_file_for
 
+# With more classes than this, their curves are grey and have no names.
 LEGEND_CLASSES = 12
+
+
+class TradeOffPoint(NamedTuple):
+    name: str
+    latency_ms: float
+    map_points: float
+    spread_points: float
+    is_pareto: bool
 
 
 def check_plot_name(path: Path) -> None:
@@ -40,13 +49,15 @@ def figure(path: Path, size: tuple[float, float] = (7, 4.5)) -> Iterator[Any]:
 
 def plot_precision_recall(accuracy: Accuracy, path: Path) -> None:
     recall = np.linspace(0, 1, accuracy.precision50.shape[1])
-    curves = [
-        (row, curve) for row, curve in zip(accuracy.by_class, accuracy.precision50, strict=True) if row["objects"]
-    ]
+    by_class = zip(accuracy.by_class, accuracy.precision50, strict=True)
+    curves = [(row, curve) for row, curve in by_class if row["objects"]]
     with figure(path) as axes:
         for row, curve in curves:
-            named = {"label": f" {row['name']} {row['map50']:.3f}"}
-            axes.plot(recall, curve, linewidth=1, **(named if len(curves) <= LEGEND_CLASSES else {"color": "0.8"}))
+            if len(curves) <= LEGEND_CLASSES:
+                # The space keeps a name such as "_x" in the legend, which leaves out labels that start with "_".
+                axes.plot(recall, curve, linewidth=1, label=f" {row['name']} {row['map50']:.3f}")
+            else:
+                axes.plot(recall, curve, linewidth=1, color="0.8")
         mean = np.mean([curve for _, curve in curves], axis=0)
         axes.plot(recall, mean, color="navy", linewidth=2.5, label=f" all classes {accuracy.map50:.3f}")
         axes.set(
@@ -57,14 +68,16 @@ def plot_precision_recall(accuracy: Accuracy, path: Path) -> None:
                 text.set_fontproperties(Path(file))
 
 
-def plot_trade_off(points: Sequence[tuple[str, float, float, float, bool]], title: str, path: Path) -> None:
-    """Each point is (name, milliseconds, mAP, its spread, whether it is on the Pareto front)."""
+def plot_trade_off(points: Sequence[TradeOffPoint], title: str, path: Path) -> None:
+    """mAP against latency, with a line through the Pareto front."""
+    front = sorted((point.latency_ms, point.map_points) for point in points if point.is_pareto)
     with figure(path) as axes:
-        front = sorted((ms, score) for _, ms, score, _, is_best in points if is_best)
-        axes.plot(*zip(*front, strict=True), color="tab:blue", linewidth=1, linestyle="--")
-        for name, ms, score, spread, is_best in points:
-            axes.errorbar(ms, score, spread, fmt="o", color="tab:blue" if is_best else "0.5", capsize=3)
-            axes.annotate(name, (ms, score), xytext=(5, 5), textcoords="offset points", fontsize=8)
+        axes.plot([ms for ms, _ in front], [score for _, score in front], "--", color="tab:blue", linewidth=1)
+        for point in points:
+            place = (point.latency_ms, point.map_points)
+            colour = "tab:blue" if point.is_pareto else "0.5"
+            axes.errorbar(*place, point.spread_points, fmt="o", color=colour, capsize=3)
+            axes.annotate(point.name, place, xytext=(5, 5), textcoords="offset points", fontsize=8)
         axes.margins(0.18)
         axes.set(xlabel="Frame to boxes, ms", ylabel="mAP50-95")
         axes.set_title(title, fontsize=9)

@@ -14,7 +14,7 @@ from mqa_deploy.demo import CHECKPOINT
 from mqa_deploy.export import export
 from mqa_deploy.export.loading.checkpoint import load_checkpoint
 from mqa_deploy.export.ultralytics_internals import no_downloads
-from mqa_deploy.jobs.ablate import Study, ablate
+from mqa_deploy.jobs.ablate import Study, run_study
 from mqa_deploy.measure.val import validate
 from mqa_deploy.models import register
 from mqa_deploy.models.graft import Plan, graft
@@ -128,22 +128,22 @@ def test_an_ablation_resumes_and_refuses_other_settings(checkpoint, data_yaml, t
     study = Study(checkpoint, "window", ["5"], Plan(("p3",)), data_yaml, [0], precision="fp32", settings=settings)
     interrupt_after(0, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
-        ablate(study, tmp_path)
-    results = ablate(study, tmp_path)
+        run_study(study, tmp_path)
+    results = run_study(study, tmp_path)
     assert [result.name for result in results] == ["no attention", "window 5", "global"]
     assert all(result.map > 0.3 and result.latency_ms > 0 for result in results) and any(r.is_pareto for r in results)
     assert results[0].parameters < results[1].parameters and results[0].gflops < results[1].gflops < results[2].gflops
     assert results[1].padding_waste == pytest.approx(1 - 12 * 16 / (15 * 20))
-    monkeypatch.setattr("mqa_deploy.jobs.ablate.train", None)
-    assert [r.map for r in ablate(study, tmp_path)] == [
+    monkeypatch.setattr("mqa_deploy.jobs.ablate.runs.train", None)
+    assert [r.map for r in run_study(study, tmp_path)] == [
         row["map"] for row in json.loads((tmp_path / "results.json").read_text())
     ]
     with pytest.raises(DeployError, match="other settings"):
-        ablate(Study(checkpoint), tmp_path)
+        run_study(Study(checkpoint), tmp_path)
 
 
 def test_an_ablation_that_cannot_finish_fails_before_training(checkpoint, data_yaml, tmp_path, monkeypatch):
-    monkeypatch.setattr("mqa_deploy.jobs.ablate.train", None)
+    monkeypatch.setattr("mqa_deploy.jobs.ablate.runs.train", None)
     with pytest.raises(DeployError, match="p9"):
-        ablate(Study(checkpoint, "position", ["p3", "p9"], data=data_yaml), tmp_path / "study")
+        run_study(Study(checkpoint, "position", ["p3", "p9"], data=data_yaml), tmp_path / "study")
     assert not (tmp_path / "study").exists()
