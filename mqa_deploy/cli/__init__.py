@@ -15,6 +15,7 @@ import typer
 
 from mqa_deploy import __version__
 from mqa_deploy.cli import convert, demo, doctor, measure, models, predict
+from mqa_deploy.cli.help_page import CommandWithPlainHelp, summary_of
 from mqa_deploy.cli.output import complain, say
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import explain_import_error
@@ -24,7 +25,7 @@ REPEATED_SIGNAL_SECONDS = 2
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for group in (demo, convert, predict, measure, doctor, models):
     for command in group.COMMANDS:
-        app.command()(command)
+        app.command(cls=CommandWithPlainHelp, short_help=summary_of(command))(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -14,22 +14,34 @@ if TYPE_CHECKING:
 
 Code = Annotated[
     list[str] | None,
-    Option("--code", metavar="FILE_OR_MODULE", help="Defines classes that a checkpoint uses. Repeatable."),
+    Option(
+        "--code", metavar="FILE_OR_MODULE", help="Python code that defines a checkpoint's custom classes. Repeatable."
+    ),
 ]
-Output = Annotated[Path | None, Option("--output", "-o", help="Where to write. Default: beside the input.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", metavar="FILE", help="The file to write. Default: beside the input.")
+]
 HeadName = Annotated[
-    str | None, Option("--head", metavar="nms|nms-free", help="Default: nms, as Ultralytics predicts.")
+    str | None,
+    Option("--head", metavar="nms|nms-free", help="The detection head to use. Default: nms, as Ultralytics predicts."),
 ]
-Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: cpu; for a TensorRT engine, cuda:0.")]
-Threads = Annotated[int | None, Option(help="CPU threads. Default: all cores.")]
+Device = Annotated[
+    str | None,
+    Option(metavar="cpu|cuda|cuda:N", help="Where to run the model. Default: cpu, or cuda:0 for a TensorRT engine."),
+]
+Threads = Annotated[int | None, Option(metavar="N", help="The number of CPU threads. Default: one for each core.")]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the result as JSON.")]
-Optimize = Annotated[bool, Option(help="Fold the graph. Turn it off to compare, or to get past a fault.")]
+Optimize = Annotated[
+    bool, Option(help="Rewrite the graph to run faster. Turn it off to compare, or to get past a fault.")
+]
 AllowUnusedWeights = Annotated[
     bool, Option("--allow-unused-weights", help="Accept a checkpoint with weights that the installed code never uses.")
 ]
-Bits = Annotated[int | None, Option(help="How many bits of a 16-bit image are used, such as 12.")]
+Bits = Annotated[
+    int | None, Option(metavar="N", help="How many bits of a 16-bit image are used, such as 12 for a 12-bit camera.")
+]
 Conf = Annotated[float, Option(metavar="FRACTION", help="A detection counts if its score is above this.")]
-MaxDrop = Annotated[float, Option(help="The mAP points that INT8 may lose.")]
+MaxDrop = Annotated[float, Option(metavar="POINTS", help="How many points of mAP, out of 100, INT8 may lose.")]
 
 
 def choices(targets: list[Target]) -> str:

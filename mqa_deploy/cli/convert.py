@@ -1,4 +1,4 @@
-"""export, optimize, build-engine and quantize."""
+"""The commands that turn one kind of model file into another: export, optimize, build-engine and quantize."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,19 +27,28 @@ from mqa_deploy.core.targets import TARGETS, engine_targets
 if TYPE_CHECKING:
     from mqa_deploy.build.report import Built
 
+CALIBRATION_DATA = Option(
+    metavar="YAML_OR_FOLDER", help="The images to calibrate INT8 on: a data YAML's train split, or a folder."
+)
+
 
 def export(
-    checkpoint: Annotated[Path, Argument(help="A YOLO26 detection checkpoint (.pt).")],
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A YOLO26 detection checkpoint (.pt).")],
     output: Output = None,
     code: Code = None,
     head: HeadName = None,
-    imgsz: Annotated[str | None, Option(metavar="N|HxW", help="Longest side, or one fixed canvas.")] = None,
-    batch: Annotated[int, Option(help="The largest batch to serve.")] = 1,
-    layout: Annotated[str, Option(metavar="native|ultralytics", help="Whose input and output to use.")] = "native",
+    imgsz: Annotated[
+        str | None,
+        Option(metavar="N|HxW", help="The input's longest side, or one fixed input size. Default: the checkpoint's."),
+    ] = None,
+    batch: Annotated[int, Option(metavar="N", help="The largest batch that the model must accept.")] = 1,
+    layout: Annotated[
+        str, Option(metavar="native|ultralytics", help="Choose ultralytics for a file that Ultralytics can load.")
+    ] = "native",
     optimize: Optimize = True,
     allow_unused_weights: AllowUnusedWeights = False,
 ) -> None:
-    """Checkpoint -> ONNX, compared with PyTorch before it is written."""
+    """Export a checkpoint to ONNX, and check it against PyTorch."""
     chosen_head = parse_head(head)
     size = None if imgsz is None else parse_size(imgsz)
     with progress() as step:
@@ -70,11 +79,14 @@ def export(
 
 
 def optimize(
-    model: Annotated[Path, Argument(help="Any ONNX file.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="Any ONNX file.")],
     output: Output = None,
-    target: Annotated[str, Option(metavar=choices(TARGETS), help="What will run it.")] = "tensorrt",
+    target: Annotated[str, Option(metavar=choices(TARGETS), help="The library that will run the model.")] = "tensorrt",
 ) -> None:
-    """ONNX -> ONNX with the same inputs, outputs and metadata, folded for one target."""
+    """Rewrite an ONNX file to run faster on one target.
+
+    Its inputs, outputs and metadata stay the same, and the result is checked against the original.
+    """
     from mqa_deploy.graph_opt.pipeline import optimize_file
 
     with progress() as step:
@@ -97,25 +109,43 @@ def optimize(
 
 
 def build_engine(
-    model: Annotated[Path | None, Argument(help="An .onnx or a checkpoint. Default: the only .onnx here.")] = None,
+    model: Annotated[
+        Path | None,
+        Argument(metavar="MODEL", help="An ONNX file or a checkpoint. Default: the only .onnx file in this folder."),
+    ] = None,
     output: Output = None,
-    target: Annotated[str, Option(metavar=choices(engine_targets()), help="What will run the engine.")] = "tensorrt",
-    fp16: Annotated[bool, Option("--fp16", help="TensorRT only. What would overflow stays in fp32.")] = False,
-    fp32: Annotated[bool, Option("--fp32", help="TensorRT's default. For cpu, turns bf16 off.")] = False,
-    int8: Annotated[bool, Option("--int8", help="Calibrate on --data, and fail if accuracy is lost.")] = False,
-    data: Annotated[Path | None, Option(help="A data YAML (its train split) or a folder of images.")] = None,
+    target: Annotated[
+        str, Option(metavar=choices(engine_targets()), help="The library that will run the engine.")
+    ] = "tensorrt",
+    fp16: Annotated[
+        bool, Option("--fp16", help="Build a TensorRT engine in FP16. What would overflow stays in FP32.")
+    ] = False,
+    fp32: Annotated[
+        bool, Option("--fp32", help="Build in FP32, which is TensorRT's default. For cpu, turn BF16 off.")
+    ] = False,
+    int8: Annotated[bool, Option("--int8", help="Quantise to INT8 on --data, and fail if accuracy is lost.")] = False,
+    data: Annotated[Path | None, CALIBRATION_DATA] = None,
     max_drop: MaxDrop = 1.0,
     bits: Bits = None,
-    sm: Annotated[int | None, Option(help="Build with no GPU, for this compute capability (TensorRT-RTX).")] = None,
-    profile: Annotated[list[str] | None, Option(metavar="HxW", help="A canvas to tune for. Repeatable.")] = None,
-    workspace: Annotated[int | None, Option(min=1, metavar="MIB", help="TensorRT's scratch memory limit.")] = None,
-    timing_cache: Annotated[Path | None, Option(help="Read and update this file, for quicker rebuilds.")] = None,
-    dla: Annotated[int | None, Option(metavar="CORE", help="With --fp16: use a Jetson's DLA.")] = None,
-    save_onnx: Annotated[Path | None, Option(help="Also write the exact graph given to the builder.")] = None,
+    sm: Annotated[
+        int | None, Option(metavar="N", help="Build with no GPU, for a compute capability such as 86 (TensorRT-RTX).")
+    ] = None,
+    profile: Annotated[list[str] | None, Option(metavar="HxW", help="An input size to tune for. Repeatable.")] = None,
+    workspace: Annotated[int | None, Option(min=1, metavar="MIB", help="Limit TensorRT's scratch memory.")] = None,
+    timing_cache: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep TensorRT's kernel timings here, for quicker rebuilds.")
+    ] = None,
+    dla: Annotated[int | None, Option(metavar="CORE", help="Use this core of a Jetson's DLA. It needs --fp16.")] = None,
+    save_onnx: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the exact graph given to the builder.")
+    ] = None,
     code: Code = None,
     optimize: Optimize = True,
 ) -> None:
-    """ONNX -> a TensorRT or cpu engine, compared with the ONNX where it can run."""
+    """Build a TensorRT or CPU engine, and check it against the ONNX file.
+
+    An engine for a GPU that this machine lacks is built but not run. Check it on that GPU with verify.
+    """
     if fp32 and (fp16 or int8):
         raise DeployError("Got --fp32 with a lower precision; expected one of --fp32, --fp16 and --int8.")
     from mqa_deploy import build
@@ -140,14 +170,17 @@ def build_engine(
 
 
 def quantize(
-    model: Annotated[Path, Argument(help="An .onnx or a checkpoint.")],
-    data: Annotated[Path, Option(help="A data YAML (its train split) or a folder of images.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX file or a checkpoint.")],
+    data: Annotated[Path, CALIBRATION_DATA],
     output: Output = None,
     max_drop: MaxDrop = 1.0,
     bits: Bits = None,
     code: Code = None,
 ) -> None:
-    """Make TensorRT's INT8 graph on a PC, for build-engine to build on the device."""
+    """Quantise a model to INT8 on a PC, for build-engine to build on the device.
+
+    The result is an ONNX file for TensorRT. This machine does not need TensorRT.
+    """
     from mqa_deploy import build
 
     with progress() as step:

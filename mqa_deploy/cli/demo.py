@@ -1,4 +1,4 @@
-"""demo."""
+"""The demo command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +9,11 @@ from mqa_deploy.cli.output import progress, say, table
 
 
 def demo(
-    folder: Annotated[Path, Argument(help="Where to write the models and images.")] = Path("demo-output"),
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="Where to write the models and images.")] = Path(
+        "demo-output"
+    ),
 ) -> None:
-    """Run the whole chain on a tiny bundled detector."""
+    """Export, build, compare and time a tiny bundled detector."""
     from mqa_deploy.jobs.demo import demo
 
     with progress() as step:

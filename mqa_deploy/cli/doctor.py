@@ -1,4 +1,4 @@
-"""doctor."""
+"""The doctor command."""
 
 import tempfile
 import textwrap
@@ -17,7 +17,7 @@ def doctor(
     test: Annotated[bool, Option("--test", help="Also build, check and time engines of the bundled model.")] = False,
     device: Annotated[str | None, Option(metavar="cpu|cuda", help="What to test. Default: the GPU, if any.")] = None,
 ) -> None:
-    """Which backends work here, and the command that fixes each one that does not."""
+    """Show which backends work here, and how to fix those that do not."""
     from mqa_deploy.doctor.abilities import examine
 
     if device and not test:

@@ -1,4 +1,4 @@
-"""val, verify, bench, profile and inspect."""
+"""The commands that measure models: val, verify, bench, profile and inspect."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 from mqa_deploy.cli.arguments import (
     Bits,
     Code,
+    Conf,
     Device,
     HeadName,
     JsonFile,
@@ -26,31 +27,46 @@ if TYPE_CHECKING:
 MAX_ITEMS_SHOWN = 30
 MAX_CHARACTERS_SHOWN = 300
 
-Model = Annotated[Path, Argument(help="A checkpoint, an .onnx or an engine.")]
-Data = Annotated[Path, Option(help="A data YAML, a folder or list of images, or a COCO JSON.")]
-FrameFile = Annotated[Path | None, Option("--image", help="The frame to time. Default: a generated one of --size.")]
-FrameSize = Annotated[str, Option("--size", metavar="HxW", help="The generated frame's size.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A checkpoint, an ONNX file or an engine.")]
+Data = Annotated[
+    Path, Option(metavar="FILE_OR_FOLDER", help="The images: a data YAML, a folder, a list of images or a COCO JSON.")
+]
+FrameFile = Annotated[
+    Path | None, Option("--image", metavar="FILE", help="The image to time. Default: a generated one of --size.")
+]
+FrameSize = Annotated[str, Option("--size", metavar="HxW", help="The size of the generated image.")]
 
 
 def val(
     model: Model,
     data: Data,
-    split: Annotated[str, Option(help="Which split of a data YAML.")] = "val",
-    annotations: Annotated[Path | None, Option(help="A COCO JSON to use in place of YOLO labels.")] = None,
-    canvas: Annotated[str | None, Option(metavar="HxW", help="Pad every image to this, e.g. 640x640.")] = None,
+    split: Annotated[str, Option(metavar="NAME", help="The split of a data YAML to score.")] = "val",
+    annotations: Annotated[
+        Path | None, Option(metavar="FILE", help="A COCO JSON to use in place of YOLO labels.")
+    ] = None,
+    canvas: Annotated[
+        str | None, Option(metavar="HxW", help="Pad every image to this input size, such as 640x640.")
+    ] = None,
     max_det: Annotated[
-        int | None, Option(min=1, help="Detections to score in an image. Default: 300, or the most objects in one.")
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="The most detections to score in an image. Default: 300, or the most objects in one.",
+        ),
     ] = None,
     bits: Bits = None,
     json_file: JsonFile = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="The PR plot. Default: beside --json, as .png.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the precision-recall plot here. Default: beside --json.")
+    ] = None,
     code: Code = None,
     head: HeadName = None,
-    imgsz: Annotated[str | None, Option(metavar="N", help="For a checkpoint: the longest side.")] = None,
+    imgsz: Annotated[str | None, Option(metavar="N", help="The input's longest side, for a checkpoint.")] = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """COCO mAP, overall, by object size and by class."""
+    """Measure a model's COCO mAP: overall, by object size and by class."""
     from mqa_deploy.measure.val import val
 
     with progress() as step:
@@ -91,14 +107,21 @@ def _report_accuracy(done: "Validation") -> None:
 
 
 def verify(
-    models: Annotated[list[Path], Argument(help="The reference, then each artefact to compare with it.")],
+    models: Annotated[
+        list[Path], Argument(metavar="MODELS", help="The reference, and then each model to compare with it.")
+    ],
     data: Data,
     code: Code = None,
-    conf: float = 0.25,
+    conf: Conf = 0.25,
     bits: Bits = None,
-    save: Annotated[Path, Option(metavar="FOLDER", help="Where to draw disagreements.")] = Path("verify-output"),
+    save: Annotated[Path, Option(metavar="FOLDER", help="Where to draw the images on which models disagree.")] = Path(
+        "verify-output"
+    ),
 ) -> None:
-    """Compare artefacts detection by detection. Exits with 1 if any disagrees with the first."""
+    """Check that models give the same detections as a reference.
+
+    The exit status is 1 if any model disagrees with the first.
+    """
     from mqa_deploy.verify import verify
 
     with progress() as step:
@@ -124,15 +147,15 @@ def verify(
 
 
 def bench(
-    models: Annotated[list[Path], Argument(help=".onnx files and engines.")],
+    models: Annotated[list[Path], Argument(metavar="MODELS", help="The ONNX files and engines to time.")],
     image: FrameFile = None,
     size: FrameSize = "720x1280",
-    frames: int = 200,
+    frames: Annotated[int, Option(metavar="N", help="How many frames to time for each model.")] = 200,
     json_file: JsonFile = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """Latency from frame to boxes, throughput, peak memory and start-up."""
+    """Measure latency, throughput, peak memory and start-up time."""
     from mqa_deploy.measure.bench import bench
 
     with progress() as step:
@@ -168,15 +191,15 @@ def _report_throughput(results: "list[Benchmark]") -> None:
 
 
 def profile(
-    model: Annotated[Path, Argument(help="An .onnx or an engine.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX file or an engine.")],
     image: FrameFile = None,
     size: FrameSize = "720x1280",
-    top: Annotated[int, Option(min=1, help="How many of the slowest layers to list.")] = 15,
+    top: Annotated[int, Option(min=1, metavar="N", help="How many of the slowest layers to list.")] = 15,
     json_file: JsonFile = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """Time by layer, by kind and by block, as the backend measures it."""
+    """Show where a model's time goes: by layer, by kind of layer and by block."""
     from mqa_deploy.measure.profile import profile_file
 
     found = profile_file(
@@ -190,7 +213,7 @@ def profile(
 
 
 def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None:
-    """What a file holds, and which attention blocks were found and folded."""
+    """Show what a model file holds, with the state of each attention block."""
     from mqa_deploy.measure.inspect import inspect
 
     facts = inspect(model, code or (), json_file)

@@ -1,4 +1,4 @@
-"""graft, train, ablate and heatmap."""
+"""The commands that change or study a checkpoint: graft, train, ablate and heatmap."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,19 +13,41 @@ from mqa_deploy.core.targets import engine_targets
 if TYPE_CHECKING:
     from mqa_deploy.jobs.ablate import ObjectSizes, VariantResult
 
-At = Annotated[str, Option(help="Places, with commas: p3, p4, p5, backbone-p4, neck-p5 or a layer's index.")]
-Window = Annotated[str, Option(help="One size, one for each place, or three for P3,P4,P5.")]
-BlockName = Annotated[str, Option(metavar="mqa|window", help="MobileMQA or WindowAttention.")]
-Mode = Annotated[str, Option(metavar="parallel|insert|replace", help="parallel starts with the base's accuracy.")]
-Heads = Annotated[int | None, Option(min=1, help="Default: 4 for mqa, up to 8 for window.")]
-Shift = Annotated[bool, Option("--shift", help="Shift the window grid (--block window).")]
-Settings = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Ultralytics settings, e.g. device=0.")]
-Epochs = Annotated[int | None, Option(min=1, help="Default: 300.")]
-FreezeEpochs = Annotated[int | None, Option(help="Epochs in which only the blocks learn. Default: 20, or half.")]
+At = Annotated[
+    str,
+    Option(
+        metavar="PLACES",
+        help="Where to add blocks, joined by commas: p3, p4, p5, backbone-p4, neck-p5 or a layer's index.",
+    ),
+]
+Window = Annotated[
+    str, Option(metavar="SIZES", help="The window size: one for all places, one for each, or three for P3, P4 and P5.")
+]
+BlockName = Annotated[str, Option(metavar="mqa|window", help="The kind of block: MobileMQA or WindowAttention.")]
+Mode = Annotated[
+    str,
+    Option(
+        metavar="parallel|insert|replace", help="How a block joins the model. Only parallel starts with its accuracy."
+    ),
+]
+Heads = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="The number of attention heads. Default: 4 for mqa, up to 8 for window."),
+]
+Shift = Annotated[bool, Option("--shift", help="Shift the grid of windows. It needs --block window.")]
+Settings = Annotated[
+    list[str] | None, Argument(metavar="KEY=VALUE", help="Any of Ultralytics' training settings, such as device=0.")
+]
+DataYaml = Annotated[Path | None, Option(metavar="FILE", help="The data YAML to train on.")]
+Epochs = Annotated[int | None, Option(min=1, metavar="N", help="How many epochs to train for. Default: 300.")]
+FreezeEpochs = Annotated[
+    int | None,
+    Option(metavar="N", help="For this many epochs, only the blocks learn. Default: 20, or half of a shorter run."),
+]
 
 
 def graft(
-    checkpoint: Annotated[Path, Argument(help="A trained YOLO26 checkpoint.")],
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A trained YOLO26 checkpoint.")],
     output: Output = None,
     at: At = "p5",
     window: Window = "7",
@@ -33,7 +55,7 @@ def graft(
     mode: Mode = "parallel",
     heads: Heads = None,
     shift: Shift = False,
-    seed: int = 0,
+    seed: Annotated[int, Option(metavar="N", help="The random seed for the new weights.")] = 0,
     code: Code = None,
 ) -> None:
     """Add attention blocks to a trained model, keeping all its weights."""
@@ -53,19 +75,25 @@ def graft(
 
 
 def train(
-    model: Annotated[Path, Argument(help="A checkpoint, or a model YAML such as yolo26n-mqa-p4p5.yaml.")],
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A checkpoint, or a model YAML such as yolo26n-mqa-p4p5.yaml.")
+    ],
     settings: Settings = None,
-    data: Annotated[Path | None, Option(help="A data YAML.")] = None,
+    data: DataYaml = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The run's folder. Default: a new one in ./runs/detect.")
+        Path | None,
+        Option("--output", "-o", metavar="FOLDER", help="The run's folder. Default: a new one in ./runs/detect."),
     ] = None,
     epochs: Epochs = None,
     freeze_epochs: FreezeEpochs = None,
-    block_lr: Annotated[float, Option(help="Multiplies the blocks' learning rate.")] = 1.0,
-    windows: Annotated[str | None, Option(metavar="14:50,8", help="Window 14 for 50 epochs, then 8.")] = None,
-    resume: Annotated[bool, Option("--resume", help="MODEL is the last.pt of an interrupted run.")] = False,
+    block_lr: Annotated[float, Option(metavar="FACTOR", help="Multiply the blocks' learning rate by this.")] = 1.0,
+    windows: Annotated[
+        str | None,
+        Option(metavar="SCHEDULE", help="Change the window in training. 14:50,8 means 14 for 50 epochs, then 8."),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Carry on an interrupted run, whose last.pt is MODEL.")] = False,
 ) -> None:
-    """Train with the attention recipe: the new blocks first, then everything."""
+    """Train a model with attention: the new blocks first, then everything."""
     from mqa_deploy.models import train as recipe
 
     options = {"output": output} | _parse_settings(settings or [])
@@ -84,16 +112,20 @@ def train(
 
 
 def ablate(
-    checkpoint: Annotated[Path, Argument(help="The trained base model.")],
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="The trained base model.")],
     settings: Settings = None,
-    data: Annotated[Path | None, Option(help="A data YAML.")] = None,
-    output: Annotated[Path, Option("--output", "-o", help="The study's folder. Run again to resume.")] = Path(
-        "ablation"
-    ),
-    vary: Annotated[str, Option(metavar="window|position")] = "window",
-    value: Annotated[list[str] | None, Option(help="A window or position to try. Repeatable.")] = None,
-    seeds: str = "0,1,2",
-    latency_only: Annotated[bool, Option("--latency-only", help="Train nothing.")] = False,
+    data: DataYaml = None,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FOLDER", help="The study's folder. Run again to resume.")
+    ] = Path("ablation"),
+    vary: Annotated[
+        str, Option(metavar="window|position", help="What to change from one variant to the next.")
+    ] = "window",
+    value: Annotated[
+        list[str] | None, Option(metavar="SIZE_OR_PLACES", help="A window or position to try. Repeatable.")
+    ] = None,
+    seeds: Annotated[str, Option(metavar="LIST", help="Train each variant once with each of these seeds.")] = "0,1,2",
+    latency_only: Annotated[bool, Option("--latency-only", help="Only time the variants, and train nothing.")] = False,
     at: At = "p4,p5",
     window: Window = "7",
     block: BlockName = "mqa",
@@ -101,11 +133,13 @@ def ablate(
     epochs: Epochs = None,
     freeze_epochs: FreezeEpochs = None,
     target: Annotated[
-        str, Option(metavar=choices(engine_targets()), help="The engine that is timed and scored.")
+        str, Option(metavar=choices(engine_targets()), help="The kind of engine that is timed and scored.")
     ] = "cpu",
-    precision: Annotated[str | None, Option(metavar="fp32|fp16|int8", help="Default: the target's own.")] = None,
+    precision: Annotated[
+        str | None, Option(metavar="fp32|fp16|int8", help="The engines' precision. Default: the target's own.")
+    ] = None,
 ) -> None:
-    """Compare windows or positions on your data and hardware, changing one thing at a time."""
+    """Compare window sizes or block positions on your data and hardware."""
     from mqa_deploy.jobs.ablate import ablate
 
     done = ablate(
@@ -154,10 +188,15 @@ def _report_variants(variants: "list[VariantResult]", with_accuracy: bool) -> No
 
 
 def heatmap(
-    checkpoints: Annotated[list[Path], Argument(help="The checkpoints to show side by side.")],
-    image: Annotated[Path, Option(help="The image.")],
-    output: Annotated[Path, Option("--output", "-o")] = Path("heatmap.jpg"),
-    at: Annotated[str, Option(help="p3, p4 or p5 for a map that the head reads, or a layer's index.")] = "p4",
+    checkpoints: Annotated[list[Path], Argument(metavar="CHECKPOINTS", help="The checkpoints to show side by side.")],
+    image: Annotated[Path, Option(metavar="FILE", help="The image to draw on.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The image file to write.")] = Path(
+        "heatmap.jpg"
+    ),
+    at: Annotated[
+        str,
+        Option(metavar="PLACE", help="The feature map to draw: p3, p4 or p5 as the head reads it, or a layer's index."),
+    ] = "p4",
     code: Code = None,
 ) -> None:
     """Draw activation maps over an image."""
