@@ -19,6 +19,7 @@ from mqa_deploy.cli.arguments import (
     parse_size,
     word,
 )
+from mqa_deploy.cli.limits import say_engine_match, say_fp32_match, say_int8_limits
 from mqa_deploy.cli.output import progress, say, table
 from mqa_deploy.core.build_record import Int8Record
 from mqa_deploy.core.errors import DeployError
@@ -73,7 +74,7 @@ def export(
         f"Wrote {done.path}: {manifest.head} head, {len(manifest.names)} classes, "
         f"{canvas} {manifest.imgsz[0]}x{manifest.imgsz[1]}."
     )
-    say(f"It matches PyTorch to {done.error:.1e} (relative) at {len(done.checked_shapes)} input shape(s).")
+    say_fp32_match("PyTorch", done.error, len(done.checked_shapes))
     for note in done.notes:
         say(note)
 
@@ -92,20 +93,13 @@ def optimize(
     with progress() as step:
         step("Optimising and checking the graph")
         path, done = optimize_file(model, output, word(target))
-    rows = [
-        (
-            report.name,
-            len(report.fired),
-            len(report.declined),
-            "; ".join(dict.fromkeys(why for _, why in report.declined)),
-        )
-        for report in done.reports
-    ]
+    rows = []
+    for report in done.reports:
+        reasons = dict.fromkeys(reason for _, reason in report.declined)
+        rows.append((report.name, len(report.fired), len(report.declined), "; ".join(reasons)))
     table(("Pass", "Applied", "Declined", "Because"), rows)
-    say(
-        f"Wrote {path}. It matches {model.name} to {done.error:.1e} (relative) "
-        f"at {len(done.checked_shapes)} input shape(s)."
-    )
+    say(f"Wrote {path}.")
+    say_fp32_match(model.name, done.error, len(done.checked_shapes))
 
 
 def build_engine(
@@ -146,17 +140,17 @@ def build_engine(
 
     An engine for a GPU that this machine lacks is built but not run. Check it on that GPU with verify.
     """
-    if fp32 and (fp16 or int8):
-        raise DeployError("Got --fp32 with a lower precision; expected one of --fp32, --fp16 and --int8.")
+    precision = _chosen_precision(fp32, fp16, int8)
     from mqa_deploy import build
 
-    options = build.TensorRTOptions(sm, tuple(map(parse_canvas, profile or ())), workspace, timing_cache, dla)
+    canvases = tuple(parse_canvas(text) for text in profile or [])
+    options = build.TensorRTOptions(sm, canvases, workspace, timing_cache, dla)
     with progress() as step:
         built = build.build_engine(
             model,
             output,
             target=word(target),
-            precision="int8" if int8 else "fp16" if fp16 else "fp32" if fp32 else None,
+            precision=precision,
             data=data,
             max_drop=max_drop,
             bits=bits,
@@ -166,7 +160,18 @@ def build_engine(
             save_onnx=save_onnx,
             progress=step,
         )
-    _report(built)
+    _report_engine(built, max_drop if int8 else None)
+
+
+def _chosen_precision(fp32: bool, fp16: bool, int8: bool) -> str | None:
+    """None leaves it to the target. --int8 may come with --fp16, since an INT8 engine's other layers are FP16."""
+    if fp32 and (fp16 or int8):
+        raise DeployError("Got --fp32 with a lower precision; expected one of --fp32, --fp16 and --int8.")
+    if int8:
+        return "int8"
+    if fp16:
+        return "fp16"
+    return "fp32" if fp32 else None
 
 
 def quantize(
@@ -186,10 +191,10 @@ def quantize(
     with progress() as step:
         built = build.quantize(model, data, output, max_drop=max_drop, bits=bits, code=code or (), progress=step)
     say(f"Wrote {built.path}. On the device, run: mqa-deploy build-engine {built.path.name}")
-    _report_int8(built.manifest.build.int8)
+    _report_int8(built.manifest.build.int8, max_drop)
 
 
-def _report(built: "Built") -> None:
+def _report_engine(built: "Built", max_drop: float | None) -> None:
     record = built.manifest.build
     say(f"Wrote {built.path}: {built.manifest.precision}, built with {record.library}.")
     for detail in built.details:
@@ -199,9 +204,9 @@ def _report(built: "Built") -> None:
             table(detail.header, detail.rows)
     if record.fp32_nodes:
         say(f"{len(record.fp32_nodes)} node(s) stay in fp32, starting with {record.fp32_nodes[0]}.")
-    _report_int8(record.int8)
+    _report_int8(record.int8, max_drop)
     if built.error is not None:
-        _report_error(built.error, built)
+        say_engine_match(built.error, built.manifest.precision, built.was_run)
     if not built.was_run:
         say("The engine was built and NOT run: there is no GPU for it here. Check it there with mqa-deploy verify.")
     if built.latency_ms:
@@ -209,25 +214,19 @@ def _report(built: "Built") -> None:
         say(f"A 1280x720 frame takes {times}.")
 
 
-def _report_error(error: float, built: "Built") -> None:
-    from mqa_deploy.build.checks import ALLOWED_ERROR
-
-    subject = "The engine was run and" if built.was_run else "Its graph, rounded to FP16 at every node,"
-    limit = ALLOWED_ERROR[built.manifest.precision]
-    say(f"{subject} matches the ONNX: its largest error is {error:.2%} (limit: {limit:.1%}).")
-
-
-def _report_int8(record: Int8Record | None) -> None:
+def _report_int8(record: Int8Record | None, max_drop: float | None) -> None:
     if record is None:
         return
     say(f"{record.share:.0%} of the convolution arithmetic is INT8, calibrated on {record.calibration_images} images.")
     rows = []
-    for name, one in record.judged_on.items():
-        on_labels = "" if one.labelled_drop is None else f"{one.labelled_drop:.2f} +- {one.labelled_error:.2f}"
-        rows.append(
-            (f"{one.images} {name}", f"{one.estimated_drop:.2f}", on_labels, f"{one.drift:.3f}", f"{one.recall:.1%}")
-        )
+    for name, figures in record.judged_on.items():
+        on_labels = ""
+        if figures.labelled_drop is not None:
+            on_labels = f"{figures.labelled_drop:.2f} +- {figures.labelled_error:.2f}"
+        estimated = f"{figures.estimated_drop:.2f}"
+        rows.append((f"{figures.images} {name}", estimated, on_labels, f"{figures.drift:.3f}", f"{figures.recall:.1%}"))
     table(("Judged on", "mAP lost, estimated", "mAP lost on the labels", "Score drift", "Recall of FP32"), rows)
+    say_int8_limits(max_drop)
 
 
 COMMANDS = (export, optimize, build_engine, quantize)

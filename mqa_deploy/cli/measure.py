@@ -18,11 +18,13 @@ from mqa_deploy.cli.arguments import (
     parse_head,
     parse_size,
 )
+from mqa_deploy.cli.limits import say_agreement_limits
 from mqa_deploy.cli.output import points, progress, say, table
 
 if TYPE_CHECKING:
     from mqa_deploy.measure.bench import Benchmark
     from mqa_deploy.measure.val import Validation
+    from mqa_deploy.verify import Comparison
 
 MAX_ITEMS_SHOWN = 30
 MAX_CHARACTERS_SHOWN = 300
@@ -126,24 +128,30 @@ def verify(
 
     with progress() as step:
         comparisons = verify(models, data, code=code or (), conf=conf, bits=bits, save=save, progress=step)
-    rows = [
-        (
-            one.model,
-            one.precision,
-            f"{one.agreement.recall:.2%} of {one.agreement.expected}",
-            f"{one.agreement.extra_share:.2%}",
-            f"{one.agreement.drift(conf)[0]:.4f}",
-            "FAIL" if one.failures else "pass",
-        )
-        for one in comparisons
-    ]
-    table((f"Against {models[0].name}", "Tolerance", "Found", "Extra", "Score drift", ""), rows)
-    for one in (one for one in comparisons if one.failures):
-        say(f"{one.model}: {'; '.join(one.failures)}.\n  First diverging layer: {one.first_layer}")
-        if one.drawings:
-            say(f"  Worst images (green: only the reference; red: only this model): {one.drawings[0].parent}")
-    if any(one.failures for one in comparisons):
+    header = (f"Against {models[0].name}", "Tolerance", "Found", "Extra", "Score drift", "")
+    table(header, [_comparison_row(comparison, conf) for comparison in comparisons])
+    say_agreement_limits(comparison.precision for comparison in comparisons)
+    failed = [comparison for comparison in comparisons if comparison.failures]
+    for comparison in failed:
+        say(f"{comparison.model}: {'; '.join(comparison.failures)}.")
+        say(f"  First diverging layer: {comparison.first_layer}")
+        if comparison.drawings:
+            say(f"  Worst images (green: only the reference; red: only this model): {comparison.drawings[0].parent}")
+    if failed:
         raise Exit(1)
+
+
+def _comparison_row(comparison: "Comparison", conf: float) -> tuple[object, ...]:
+    agreement = comparison.agreement
+    drift, _ = agreement.drift(conf)
+    return (
+        comparison.model,
+        comparison.precision,
+        f"{agreement.recall:.2%} of {agreement.expected}",
+        f"{agreement.extra_share:.2%}",
+        f"{drift:.4f}",
+        "FAIL" if comparison.failures else "pass",
+    )
 
 
 def bench(

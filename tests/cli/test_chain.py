@@ -40,7 +40,7 @@ def clip(tmp_path):
 def test_the_bare_commands_name_their_outputs(rtx, cli, checkpoint, tmp_path):
     shutil.copy(checkpoint, tmp_path / "ckpt.pt")
     assert "Found 0 .onnx files" in cli("build-engine", status=1).stderr
-    assert "matches PyTorch" in cli("export", "ckpt.pt").stdout
+    assert "Matches PyTorch: largest error" in cli("export", "ckpt.pt").stdout
     built = cli("build-engine", "--fp16").stdout
     assert "NOT run" in built and "loads only in TensorRT-RTX" in built
     cli("build-engine", "ckpt.pt", "--target", "CPU")
