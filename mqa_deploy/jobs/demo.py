@@ -1,6 +1,7 @@
 """`demo`: the whole chain on a tiny bundled detector of shapes. It downloads nothing."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from mqa_deploy.datasets import load_dataset
 from mqa_deploy.demo import CHECKPOINT, ONNX
 from mqa_deploy.demo.shapes import draw_scene, write_dataset
 from mqa_deploy.measure.any_model import as_backend
+from mqa_deploy.measure.frames import USUAL_FRAME
 from mqa_deploy.measure.val import validate
 from mqa_deploy.runtime import Detector, draw
 from mqa_deploy.runtime.backends import DeviceOptions
@@ -27,14 +29,14 @@ from mqa_deploy.verify import Comparison, verify
 
 # Marks a folder as the demo's own, so that a second run may replace its files.
 MARKER = ".mqa-deploy-demo"
-FRAME = (720, 1280)
+INT8_ENGINE = "shapes-int8.cpu"
 
 
 class DemoModel(NamedTuple):
     name: str
     runs_on: str
     comparison: Comparison | None
-    """With the first model, which has none."""
+    """Its comparison with the first model. None for the first itself."""
     map: float
     latency_ms: float
 
@@ -58,18 +60,25 @@ def demo(folder: PathLike = "demo-output", progress: Progress = silent) -> Demo:
 
     progress("Scoring and timing")
     rng = np.random.default_rng(7)
-    frames = [draw_scene(rng, *FRAME).image for _ in range(4)]
-    detectors = {model.name: Detector(as_backend(model, DeviceOptions())) for model in models}
-    times = medians({name: partial(detect, frames[0]) for name, detect in detectors.items()})
-    rows = [
-        DemoModel(name, detect.description, comparison, validate(detect, load_dataset(data)).map, times[name])
+    frames = [draw_scene(rng, *USUAL_FRAME).image for _ in range(4)]
+    annotated = folder / "detections.jpg"
+    with ExitStack() as stack:
+        detectors = {model.name: stack.enter_context(Detector(as_backend(model, DeviceOptions()))) for model in models}
+        rows = _score_and_time(detectors, comparisons, data, frames[0])
+        write_image(folder / "scene.jpg", frames[0])
+        write_image(annotated, _annotated_grid(detectors[INT8_ENGINE], frames))
+    return Demo(rows, annotated, notes)
+
+
+def _score_and_time(
+    detectors: dict[str, Detector], comparisons: list[Comparison | None], data: Path, frame: np.ndarray
+) -> list[DemoModel]:
+    latency_ms = medians({name: partial(detect, frame) for name, detect in detectors.items()})
+    dataset = load_dataset(data)
+    return [
+        DemoModel(name, detect.description, comparison, validate(detect, dataset).map, latency_ms[name])
         for (name, detect), comparison in zip(detectors.items(), comparisons, strict=True)
     ]
-    write_image(folder / "scene.jpg", frames[0])
-    write_image(folder / "detections.jpg", _annotated_grid(detectors["shapes-int8.cpu"], frames))
-    for detect in detectors.values():
-        detect.close()
-    return Demo(rows, folder / "detections.jpg", notes)
 
 
 def _claim(folder: Path) -> None:
@@ -92,13 +101,13 @@ def _export(folder: Path, notes: list[str], progress: Progress) -> list[Path]:
 
 
 def _build_engines(onnx_path: Path, data: Path, notes: list[str], progress: Progress) -> list[Path]:
-    """Those that can run here."""
+    """Returns the engines that can run on this machine."""
     build = partial(build_engine, onnx_path, progress=progress)
-    # Given the YAML, INT8 would be judged on the images that later score it.
+    # Only the training images are given. With the YAML, INT8 would be judged on the images that later score it.
     calibration = data.parent / "images" / "train"
     engines = [
         build(onnx_path.with_name("shapes.cpu"), target="cpu").path,
-        build(onnx_path.with_name("shapes-int8.cpu"), target="cpu", precision="int8", data=calibration).path,
+        build(onnx_path.with_name(INT8_ENGINE), target="cpu", precision="int8", data=calibration).path,
     ]
     try:
         for_gpu = build(onnx_path.with_name("shapes.engine"), precision="fp16")

@@ -2,7 +2,7 @@
 
 job         `predict` itself, which checks the options and chooses one of the three ways to run
 inputs      finds the images and videos
-run         goes through them on this machine; `images` and `videos` save each result as it arrives
+run         goes through them on this machine, with `images`, `image_saver` and `videos`
 ray_job     goes through them on a Ray cluster, with `ray_cluster` and `ray_worker`
 folder      knows which files a job may replace, and how far the job has got
 report      what the caller is told, during the run and after it

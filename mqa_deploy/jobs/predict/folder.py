@@ -6,6 +6,8 @@ Each job keeps its notes in the folder's `.mqa-deploy/`:
     JOB.inputs      the size and time of each file that it read
     JOB.progress    the work that it has finished, for --resume
     JOB.lock        held while it runs
+
+A job is one model with one set of sources and detection options. JOB is a hash of those, from `job_id`.
 """
 
 import json
@@ -37,6 +39,7 @@ class Saving:
     """From `job_id`."""
     formats: Sequence[str] = ("json",)
     drawn: bool = True
+    """Whether annotated copies are saved."""
     overwrite: bool = False
     resume: bool = False
 
@@ -55,11 +58,19 @@ class OutputFolder:
     """Made by `open_folder`. Every `name` is a path from the folder."""
 
     def __init__(self, saving: Saving, ownership: Ownership, progress: JsonLines, finished: list[Record]) -> None:
-        self.path, self.saving = saving.folder, saving
+        self.path = saving.folder
+        self.saving = saving
         self.finished = finished
         """With --resume, what earlier runs gave to `note_progress`."""
-        self.owns, self.note_progress = ownership.owns, progress.log
         self._ownership = ownership
+        self._progress = progress
+
+    def owns(self, name: Path) -> bool:
+        """Whether, when the run began, the file was there and as this job had written it."""
+        return self._ownership.owns(name)
+
+    def note_progress(self, note: Record) -> None:
+        self._progress.log(note)
 
     def write(self, name: Path, data: bytes) -> None:
         """The file appears whole or not at all."""
@@ -114,13 +125,16 @@ def open_folder(
 
 
 def _check_names(folder: Path, outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    """What not even --overwrite allows."""
+    """Refuses what not even --overwrite allows."""
     if folder.exists() and not folder.is_dir():
         raise DeployError(f"--save {folder} is a file; expected a folder.")
-    if twice := next((name for name, count in Counter(outputs).items() if count > 1), None):
-        raise DeployError(f"Two inputs would both be saved as {twice}. Rename one.")
-    existing = [path for name in outputs if (path := folder / name).exists()]
-    real_inputs = {os.path.realpath(file) for file in inputs} if existing else set()
+    for name, count in Counter(outputs).items():
+        if count > 1:
+            raise DeployError(f"Two inputs would both be saved as {name}. Rename one.")
+    existing = [folder / name for name in outputs if (folder / name).exists()]
+    if not existing:
+        return
+    real_inputs = {os.path.realpath(file) for file in inputs}
     for path in existing:
         if os.path.realpath(path) in real_inputs:
             raise DeployError(f"Saving there would overwrite the input {path}. Choose another --save folder.")
@@ -150,8 +164,10 @@ def _check_and_note_inputs(saving: Saving, outputs: Sequence[Path], inputs: Sequ
             f"{saving.folder} holds the results of {different[0]}, which has since changed or gone, and saving would "
             "replace them. Choose another --save folder, or add --overwrite."
         )
+    if saving.resume:  # the results of inputs that have gone are kept, and so are their stamps
+        stamps = earlier | stamps
     with staged(note, tag=saving.job) as scratch:
-        scratch.write_text(json.dumps(earlier | stamps if saving.resume else stamps))
+        scratch.write_text(json.dumps(stamps))
 
 
 def _read_progress(path: Path, plan: Record) -> tuple[list[Record], int]:
@@ -166,7 +182,8 @@ def _read_progress(path: Path, plan: Record) -> tuple[list[Record], int]:
                 f"The earlier run had {key} {records[0].get(key)}, and this one has {wanted}. "
                 "Give --resume what the earlier run had, or leave it out to start again."
             )
-    return records[1:], lines[-1][1]
+    _, end_of_last_line = lines[-1]
+    return records[1:], end_of_last_line
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from mqa_deploy.core.files import writing
 Record = dict[str, Any]
 
 
-def to_json(record: Record) -> str:
+def _to_json(record: Record) -> str:
     return json.dumps(record, ensure_ascii=False)
 
 
@@ -39,7 +39,10 @@ class JsonLines:
     OPENING = CLOSING = b""
 
     def __init__(self, path: Path, keep: int = 0) -> None:
-        self.path, self.size, self._committed = path, keep, keep
+        self.path = path
+        self.size = keep
+        """In bytes, without the closing text."""
+        self._committed = keep
         with writing(path):
             self._file = path.open("r+b" if keep else "wb", buffering=0)
         try:
@@ -54,12 +57,13 @@ class JsonLines:
             raise
 
     def add(self, records: Iterable[Record]) -> None:
-        self._append(_encode("".join(to_json(record) + "\n" for record in records)))
+        self._append(_encode("".join(_to_json(record) + "\n" for record in records)))
 
     def commit(self) -> None:
         self._committed = self.size
 
     def log(self, record: Record) -> None:
+        """Add one record, and commit it."""
         self.add([record])
         self.commit()
 
@@ -68,11 +72,15 @@ class JsonLines:
             self._cut_back()
 
     def _cut_back(self) -> None:
+        """Drop what was not committed."""
         self.size = self._committed
+        if self.size == 0:
+            with writing(self.path):
+                self._file.truncate(0)
+            return
         with writing(self.path):
-            self._file.truncate(self.size + len(self.CLOSING) if self.size else 0)
-        if self.size:
-            self._append(b"")
+            self._file.truncate(self.size + len(self.CLOSING))
+        self._append(b"")  # writes the closing text again
 
     def _append(self, data: bytes) -> None:
         """The data and the closing text go out in one write, over the closing text that was there."""
@@ -80,7 +88,8 @@ class JsonLines:
             self._file.seek(self.size)
             rest = data + self.CLOSING
             while rest:
-                rest = rest[self._file.write(rest) :]
+                written = self._file.write(rest)
+                rest = rest[written:]
         self.size += len(data)
 
 
@@ -90,7 +99,7 @@ class JsonArray(JsonLines):
     OPENING, CLOSING = b"[", b"\n]\n"
 
     def add(self, records: Iterable[Record]) -> None:
-        if rows := ",\n".join(map(to_json, records)):
+        if rows := ",\n".join(map(_to_json, records)):
             separator = "\n" if self.size == len(self.OPENING) else ",\n"
             self._append(_encode(separator + rows))
 

@@ -27,11 +27,14 @@ class H264Writer:
     """The first frame sets the size. A frame of another size is fitted into it, between black bars."""
 
     def __init__(self, path: Path, fps: float, pixel_aspect: Fraction | int = 1) -> None:
-        self._path, self._fps, self._pixel_aspect = path, fps, pixel_aspect
+        self._path = path
+        self._fps = fps
+        self._pixel_aspect = pixel_aspect
         self._av = require("av")
         self._container: Any = None
         self._stream: Any = None
-        self._last_tick, self._has_failed = -1, False
+        self._last_tick = -1
+        self._has_failed = False
         # Ctrl-C only interrupts the main thread. On another, no frame is ever lost between encoder and file.
         self._thread = ThreadPoolExecutor(1, "mqa-deploy-encoder")
         self._last_write: Future[None] | None = None
@@ -50,7 +53,8 @@ class H264Writer:
         self._wait()
 
     def _wait(self) -> None:
-        last_write, self._last_write = self._last_write, None
+        last_write = self._last_write
+        self._last_write = None
         if last_write:
             last_write.result()
 
@@ -60,7 +64,8 @@ class H264Writer:
                 self._start(*image.shape[:2])
             frame = self._av.VideoFrame.from_ndarray(_fit(image, self._stream.height, self._stream.width), "bgr24")
             self._last_tick = max(round(seconds * TICKS_PER_SECOND), self._last_tick + 1)
-            frame.pts, frame.time_base = self._last_tick, Fraction(1, TICKS_PER_SECOND)
+            frame.pts = self._last_tick
+            frame.time_base = Fraction(1, TICKS_PER_SECOND)
             self._mux(self._stream.encode(frame))
 
     def _finish(self) -> None:
@@ -82,7 +87,9 @@ class H264Writer:
         self._container = self._av.open(str(self._path.absolute()), "w", "mp4", container_options=dict(MUXER_OPTIONS))
         rate = Fraction(self._fps).limit_denominator(1001) or 1
         stream = self._container.add_stream("libx264", rate=rate, options=dict(ENCODER_OPTIONS))
-        stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+        stream.pix_fmt = "yuv420p"  # which needs even sides
+        stream.height = height + height % 2
+        stream.width = width + width % 2
         stream.time_base = stream.codec_context.time_base = Fraction(1, TICKS_PER_SECOND)
         stream.codec_context.sample_aspect_ratio = Fraction(self._pixel_aspect)
         stream.codec_context.thread_type = "AUTO"
@@ -105,7 +112,9 @@ class H264Writer:
 
 
 def _fit(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    if not (0 <= height - image.shape[0] <= 1 and 0 <= width - image.shape[1] <= 1):
+    """Scaled to fit, and centred between black bars. An odd side that was rounded up only gets one black line."""
+    only_needs_rounding = 0 <= height - image.shape[0] <= 1 and 0 <= width - image.shape[1] <= 1
+    if not only_needs_rounding:
         scale = min(height / image.shape[0], width / image.shape[1])
         size = max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1)
         image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
@@ -117,7 +126,8 @@ def _fit(image: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def _keep_whole_fragments(path: Path) -> None:
     """Cuts off what a full disk left half written. An MP4 is a row of boxes, and an `mdat` box ends each fragment."""
-    size, position, end_of_frames = path.stat().st_size, 0, 0
+    size = path.stat().st_size
+    position = end_of_frames = 0
     with path.open("rb") as file:
         while len(header := file.read(8)) == 8:
             length, kind = struct.unpack(">I4s", header)

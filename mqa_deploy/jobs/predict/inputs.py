@@ -13,6 +13,7 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.runtime.media.sources import (
     IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
+    Search,
     is_video,
     names_many,
     nothing_found,
@@ -49,23 +50,34 @@ class Inputs:
 
 
 def find_inputs(sources: Sequence[str], output: Path | None = None) -> Inputs:
-    found, problems = [], []
+    """`output` is the --save folder, which a search from above it leaves out."""
+    files, problems = _search_all(sources, output)
+    root = os.path.commonpath({absolute(file).parent for file in files})
+    inputs = [Input(file, absolute(file).relative_to(root)) for file in files]
+    images = [one for one in inputs if not is_video(one.path)]
+    videos = [one for one in inputs if is_video(one.path)]
+    return Inputs(images, videos, root, problems)
+
+
+def _search_all(sources: Sequence[str], output: Path | None) -> Search:
+    found: list[Path] = []
+    problems: list[str] = []
     for source in sources:
         files, skipped = search(source, SUFFIXES)
         if not files and not skipped:
             raise nothing_found(source, SUFFIXES, [])
-        found += _outside(output, files) if output and _searches_through(source, output) else files
+        if output and _searches_through(source, output):
+            files = _outside(output, files)
+        found += files
         problems += skipped
     if not found:
-        raise DeployError(" ".join(["Found nothing to read.", *(problems or ["Every match is in the --save folder."])]))
-    files = without_repeats(found)
-    root = os.path.commonpath({absolute(file).parent for file in files})
-    inputs = [Input(file, absolute(file).relative_to(root)) for file in files]
-    images, videos = [one for one in inputs if not is_video(one.path)], [one for one in inputs if is_video(one.path)]
-    return Inputs(images, videos, root, list(dict.fromkeys(problems)))
+        reason = " ".join(problems) or "Every match is in the --save folder."
+        raise DeployError(f"Found nothing to read. {reason}")
+    return Search(without_repeats(found), list(dict.fromkeys(problems)))
 
 
 def remote_input(video: VideoFile) -> Inputs:
+    """The video at a URL, named after the last part of its address."""
     last_part = PurePosixPath(unquote(urlsplit(str(video.path)).path)).name
     name = Path(last_part.lstrip(".").replace("\0", "") or "video")
     return Inputs([], [Input(name, name)], remote=video)
@@ -103,5 +115,6 @@ def _searches_through(source: str, output: Path) -> bool:
 
 def _outside(output: Path, files: list[Path]) -> list[Path]:
     real_output = output.resolve()
-    inside = {folder for folder in {file.parent for file in files} if folder.resolve().is_relative_to(real_output)}
+    folders = {file.parent for file in files}
+    inside = {folder for folder in folders if folder.resolve().is_relative_to(real_output)}
     return [file for file in files if file.parent not in inside]

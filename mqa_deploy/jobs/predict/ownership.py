@@ -20,15 +20,13 @@ class Ownership:
     _claims: JsonLines
 
     def __init__(self, folder: Path, job: str) -> None:
-        self._folder, self._job = folder, job
+        self._folder = folder
+        self._job = job
         self._path = folder / NOTES / f"{job}.files"
-        claims: dict[Path, set[str]] = {}
-        for record, _ in read_lines(self._path):
-            claims.setdefault(Path(record.get("name", "")), set()).add(record.get("state", ""))
-        self._own = {name: state for name in claims if (state := self._state_of(name)) and state in claims[name]}
+        self._own = self._claims_that_hold()
 
     def owns(self, name: Path) -> bool:
-        """As the folder stood when the run began."""
+        """The answer is for the folder as it stood when the run began."""
         return name in self._own
 
     @contextmanager
@@ -37,7 +35,8 @@ class Ownership:
         with staged(self._path, tag=self._job) as scratch, closing(JsonLines(scratch)) as kept:
             kept.add({"name": name.as_posix(), "state": state} for name, state in self._own.items())
             kept.commit()
-        with closing(JsonLines(self._path, keep=kept.size)) as self._claims:
+        self._claims = JsonLines(self._path, keep=kept.size)
+        with closing(self._claims):
             yield
 
     def claim(self, name: Path, checksum: str) -> None:
@@ -52,6 +51,18 @@ class Ownership:
     def finish_growing(self, name: Path) -> None:
         path = self._folder / name
         self.claim(name, sha256_of_file(path) if path.exists() else "removed")
+
+    def _claims_that_hold(self) -> dict[Path, str]:
+        """The present state of each file that this job has claimed in that very state."""
+        claimed_states: dict[Path, set[str]] = {}
+        for record, _ in read_lines(self._path):
+            claimed_states.setdefault(Path(record.get("name", "")), set()).add(record.get("state", ""))
+        own = {}
+        for name, claimed in claimed_states.items():
+            state = self._state_of(name)
+            if state is not None and state in claimed:
+                own[name] = state
+        return own
 
     def _state_of(self, name: Path) -> str | None:
         """What a claim on this file must say to hold. None if no claim of this job can."""

@@ -7,7 +7,8 @@ from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.core.files import WriteError
 from mqa_deploy.jobs.predict.folder import OutputFolder, Saving, open_folder
 from mqa_deploy.jobs.predict.growing import Record
-from mqa_deploy.jobs.predict.images import detect_images, image_outputs, images_in, saving_images
+from mqa_deploy.jobs.predict.image_saver import ImageSaver, image_outputs, saving_images
+from mqa_deploy.jobs.predict.images import ImageInput, detect_images, images_in
 from mqa_deploy.jobs.predict.inputs import Input, Inputs, stamp_of
 from mqa_deploy.jobs.predict.videos import detect_video, is_finished, save_video, video_outputs
 from mqa_deploy.runtime import Detector
@@ -28,12 +29,16 @@ class PredictRun:
         on_error: Callable[[DeployError], None],
         bits: int | None = None,
     ) -> None:
-        self._detector, self._inputs, self._saving, self._on_error = detector, inputs, saving, on_error
+        self._detector = detector
+        self._inputs = inputs
+        self._saving = saving
+        self._on_error = on_error
         self._bits = bits
         self._images = [image for file in inputs.images for image in images_in(file)]
         self._images_done = self._videos_done = 0
         self._last_frame: Record | None = None
         self.has_begun = False
+        """Whether the output folder was accepted, so that there may be results to resume from."""
         self.step = "Starting"
         """What the run is doing, for a progress display."""
 
@@ -46,7 +51,8 @@ class PredictRun:
             for file in self._inputs.videos:
                 with self._reporting_bad_input():
                     yield from self._run_video(file, folder)
-                self._videos_done, self._last_frame = self._videos_done + 1, None
+                self._videos_done += 1
+                self._last_frame = None
 
     @property
     def how_far(self) -> str:
@@ -72,6 +78,7 @@ class PredictRun:
     def _open_folder(self, saving: Saving) -> AbstractContextManager[OutputFolder]:
         outputs = image_outputs(self._images, saving)
         outputs += [name for file in self._inputs.videos for name in video_outputs(file, saving)]
+        # Each key is worded to fit the message "The earlier run had KEY VALUE".
         plan = {
             "--format": ",".join(sorted(set(saving.formats))),
             "the option": "--draw" if saving.drawn else "--no-draw",
@@ -80,21 +87,24 @@ class PredictRun:
         return open_folder(saving, outputs, self._inputs.files, plan)
 
     def _run_images(self, folder: OutputFolder | None) -> Iterator[Record]:
-        with ExitStack() as stack:
-            saver, waiting = None, self._images
-            if folder:
-                saver, finished = stack.enter_context(saving_images(folder, self._images))
-                waiting = [image for image in waiting if image.key not in finished]
+        if folder is None:
+            yield from self._detect_and_save(self._images, saver=None)
+            return
+        with saving_images(folder, self._images) as (saver, finished_keys):
+            waiting = [image for image in self._images if image.key not in finished_keys]
             self._images_done = len(self._images) - len(waiting)
-            is_drawn = bool(folder and folder.saving.drawn)
-            for image, found in detect_images(self._detector, waiting, self._bits, is_drawn, self._on_error):
-                record = image.record(found)
-                with self._reporting_bad_input():
-                    if saver:
-                        saver.save(image, found, record)
-                    self._images_done += 1
-                    self.step = f"Detecting in image {self._images_done} of {len(self._images)}"
-                    yield record
+            yield from self._detect_and_save(waiting, saver)
+
+    def _detect_and_save(self, images: list[ImageInput], saver: ImageSaver | None) -> Iterator[Record]:
+        keep_images = self._saving is not None and self._saving.drawn
+        for image, found in detect_images(self._detector, images, self._bits, keep_images, self._on_error):
+            record = image.record(found)
+            with self._reporting_bad_input():
+                if saver:
+                    saver.save(image, found, record)
+                self._images_done += 1
+                self.step = f"Detecting in image {self._images_done} of {len(self._images)}"
+                yield record
 
     def _run_video(self, file: Input, folder: OutputFolder | None) -> Iterator[Record]:
         remote = self._inputs.remote
@@ -104,10 +114,13 @@ class PredictRun:
         video = remote or VideoFile(file.path)
         video.warns_of_damage = False  # damage is reported as an error instead
         total = f" of {video.frame_count}" if video.frame_count else ""
-        detector = self._detector
-        records = save_video(detector, video, file, stamp, folder) if folder else detect_video(detector, video)
+        if folder:
+            records = save_video(self._detector, video, file, stamp, folder)
+        else:
+            records = detect_video(self._detector, video)
         with closing(video), closing(records):
             for record in records:
-                self._last_frame, self.step = record, f"Detecting in frame {record['frame'] + 1}{total}"
+                self._last_frame = record
+                self.step = f"Detecting in frame {record['frame'] + 1}{total}"
                 yield record
         video.check_complete()

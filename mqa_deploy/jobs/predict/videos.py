@@ -44,7 +44,7 @@ def save_video(
             writer = stack.enter_context(H264Writer(drawn_path, video.fps, video.pixel_aspect))
         frames: Iterable[np.ndarray] = video
         if kept_frames:
-            frames = iter(video)
+            frames = iter(video)  # one pass, which the detector takes over where the replay ends
             _replay(lines_path, frames, writer, detector.names)
         for index, found in enumerate(detector.stream(frames, keep_images=writer is not None), kept_frames):
             record = _record(video, index, found)
@@ -58,10 +58,13 @@ def save_video(
 
 def _saved_part(folder: OutputFolder, file: Input, stamp: Stamp) -> tuple[int, int]:
     """The frames, and the bytes, of the JSON Lines that an earlier run left for this same video."""
-    note, frames, size = _last_note(folder, file), 0, 0
-    if note and note["stamp"] == stamp and folder.owns(_lines_name(file)):
-        for _, end in read_lines(folder.path / _lines_name(file)):
-            frames, size = frames + 1, end
+    note = _last_note(folder, file)
+    if note is None or note["stamp"] != stamp or not folder.owns(_lines_name(file)):
+        return 0, 0
+    frames = size = 0
+    for _, end_of_line in read_lines(folder.path / _lines_name(file)):
+        frames += 1
+        size = end_of_line
     return frames, size
 
 
