@@ -151,6 +151,21 @@ def test_resume_does_what_is_new_changed_or_was_unreadable(predict):
         predict("in", "--save", "out", "--format", "coco", "--resume")
 
 
+def test_resume_draws_a_deleted_copy_again(predict):
+    put("in/a.png")
+    put("in/b.png", 1)
+    pages = [Image.fromarray(frame_number(index)) for index in (10, 20)]
+    pages[0].save("in/c.tif", save_all=True, append_images=pages[1:])
+    write_video("in/d.mp4", 2)
+    for folder in ("unbroken", "out"):
+        predict("in", *FORMATS, "--save", folder)
+    for name in ("a.png", "c-page1.tif", "d.mp4"):
+        Path("out", name).unlink()
+    assert predict("in", *FORMATS, "--save", "out", "--json", "--resume").stdout == ""
+    assert_same_files("out", "unbroken")
+    predict("in", *FORMATS, "--save", "out")  # the new copies are the job's own
+
+
 def test_nohup_is_respected(predict):
     with start(make_input("video"), preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)) as process:
         process.stdout.readline()

@@ -1,5 +1,6 @@
 """One run of a job on this machine: its images, and then its videos."""
 
+import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
@@ -93,7 +94,18 @@ class PredictRun:
         with saving_images(folder, self._images) as (saver, finished_keys):
             waiting = [image for image in self._images if image.key not in finished_keys]
             self._images_done = len(self._images) - len(waiting)
+            if folder.saving.drawn:
+                self._redraw_deleted([image for image in self._images if image.key in finished_keys], folder, saver)
             yield from self._detect_and_save(waiting, saver)
+
+    def _redraw_deleted(self, finished: list[ImageInput], folder: OutputFolder, saver: ImageSaver) -> None:
+        """These images are detected again only to be drawn. Their saved records stay as they are."""
+        deleted = [image for image in finished if not os.path.lexists(folder.path / image.drawn_name)]
+        for image, found in detect_images(
+            self._detector, deleted, self._bits, keep_images=True, on_error=self._on_error
+        ):
+            with self._reporting_bad_input():
+                saver.save_annotated(image, found)
 
     def _detect_and_save(self, images: list[ImageInput], saver: ImageSaver | None) -> Iterator[Record]:
         keep_images = self._saving is not None and self._saving.drawn
