@@ -18,36 +18,47 @@ def plain_name(name: str) -> str:
 
 def index_of(name: str, names: tuple[str, ...]) -> int | None:
     """The one class of that name, if there is one. The exact spelling comes first, for classes such as "A" and "a"."""
-    for spelling in (str, plain_name):
-        matches = [index for index, other in enumerate(names) if spelling(other) == spelling(name)]
-        if len(matches) == 1:
-            return matches[0]
-    return None
+    exact = [index for index, other in enumerate(names) if other == name]
+    if len(exact) == 1:
+        return exact[0]
+    alike = [index for index, other in enumerate(names) if plain_name(other) == plain_name(name)]
+    return alike[0] if len(alike) == 1 else None
 
 
 @lru_cache(maxsize=16)
 def match_classes(data_names: tuple[str, ...], model_names: tuple[str, ...]) -> tuple[int, ...]:
-    """The model's index for each of the data set's classes: by name, or else by position if no name objects."""
+    """The model's index for each of the data set's classes: by name, or else by position if no name rules that out."""
     by_name = [index_of(name, model_names) for name in data_names]
     if None not in by_name:
         return tuple(index for index in by_name if index is not None)
-    ours, theirs = list(map(plain_name, model_names)), list(map(plain_name, data_names))
-    moved = [name for index, name in enumerate(theirs) if name in ours and ours[index : index + 1] != [name]]
-    is_unnamed = all(name.isdecimal() for name in ours)
-    if len(ours) == len(theirs) and (not moved or is_unnamed):
-        return tuple(range(len(ours)))
+    has_no_names = all(plain_name(name).isdecimal() for name in model_names)
+    if len(model_names) == len(data_names) and (has_no_names or not _numbers_differently(data_names, model_names)):
+        return tuple(range(len(model_names)))
     unmatched = [name for name, index in zip(data_names, by_name, strict=True) if index is None]
     raise DeployError(
-        f"The data set has {len(theirs)} classes and the model {len(ours)}, and no single class of the model is called "
-        f"{' or '.join(map(repr, unmatched[:5]))}. Use the model's names, or a folder of images without labels."
+        f"The data set has {len(data_names)} classes and the model {len(model_names)}, and no single class of the "
+        f"model is called {' or '.join(map(repr, unmatched[:5]))}. "
+        "Use the model's names, or a folder of images without labels."
     )
+
+
+def _numbers_differently(names: tuple[str, ...], reference: tuple[str, ...]) -> bool:
+    """Whether one of `names` is in `reference` too, but under another number."""
+    plain_reference = [plain_name(name) for name in reference]
+    for index, name in enumerate(map(plain_name, names)):
+        has_same_number = index < len(plain_reference) and plain_reference[index] == name
+        if name in plain_reference and not has_same_number:
+            return True
+    return False
 
 
 def folders_above(label_folder: Path) -> list[Path]:
     """Where a file that describes these labels may lie, nearest first: up to the folder that holds `labels`."""
     chain = [label_folder, *label_folder.parents]
-    depth = next((index for index, folder in enumerate(chain) if folder.name.lower() == "labels"), 0)
-    return chain[: depth + 2]
+    for index, folder in enumerate(chain):
+        if folder.name.lower() == "labels":
+            return chain[: index + 2]
+    return chain[:2]  # with no `labels` folder, the labels' own folder and its parent
 
 
 def find_class_list(label_folder: Path) -> Path | None:
@@ -72,11 +83,9 @@ def agreed_names(lists: dict[Path, tuple[str, ...]]) -> tuple[str, ...] | None:
 
 def check_same_numbering(data_yaml: Path, names: tuple[str, ...], lists: dict[Path, tuple[str, ...]]) -> None:
     """A YAML may rename its classes, but the same names in another order mean that one of the two is wrong."""
-    stated = list(map(plain_name, names))
     for path, listed in lists.items():
-        for index, name in enumerate(map(plain_name, listed)):
-            if name in stated and stated[index : index + 1] != [name]:
-                raise _disagreement(data_yaml, path)
+        if _numbers_differently(listed, names):
+            raise _disagreement(data_yaml, path)
 
 
 def _disagreement(first: Path, second: Path) -> DeployError:

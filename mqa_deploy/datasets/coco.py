@@ -15,6 +15,13 @@ from mqa_deploy.runtime.media.images import image_size
 from mqa_deploy.runtime.media.sources import find_files
 from mqa_deploy.runtime.tasks.truth import Truth
 
+Size = tuple[int, int]
+
+# Signs that a file's boxes are not [x, y, width, height] in pixels. Each leaves room for sloppy labels.
+MAX_FRACTION = 2
+MAX_REACH_BEYOND_IMAGE = 1.05
+MAX_SHARE_OUTSIDE_IMAGE = 0.1
+
 
 class Entry(NamedTuple):
     """One image, as the file describes it."""
@@ -53,7 +60,8 @@ def _entries(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> list[E
     rows: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     for note in coco["annotations"]:
         x, y, width, height = map(float, note["bbox"])
-        crowd, area = int(note.get("iscrowd") or 0), float(note.get("area") or width * height)
+        crowd = int(note.get("iscrowd") or 0)
+        area = float(note.get("area") or width * height)
         class_id = class_of[str(note["category_id"])]
         rows[str(note["image_id"])].append((x, y, x + width, y + height, class_id, crowd, area))
     entries = [_entry(one, rows.pop(str(one["id"]), [])) for one in coco["images"]]
@@ -67,10 +75,12 @@ def _entries(coco: dict[str, Any], names: tuple[str, ...], path: Path) -> list[E
 
 
 def _entry(image: dict[str, Any], rows: list[tuple[float, ...]]) -> Entry:
+    """Each row is (left, top, right, bottom, class, crowd, area)."""
     table = np.reshape(rows, (-1, 7))
-    if not np.isfinite(table).all() or (table[:, 2:4] < table[:, :2]).any():
+    xyxy = table[:, :4]
+    if not np.isfinite(table).all() or (xyxy[:, 2:] < xyxy[:, :2]).any():
         raise ValueError(f"a bbox of {image['file_name']} is not [x, y, width, height] with a positive size")
-    truth = Truth(table[:, :4], table[:, 4].astype(np.int64), table[:, 5] != 0, table[:, 6])
+    truth = Truth(xyxy, class_id=table[:, 4].astype(np.int64), is_crowd=table[:, 5] != 0, area=table[:, 6])
     height, width = float(image.get("height") or 0), float(image.get("width") or 0)
     size = (height, width) if height > 0 and width > 0 else None
     return Entry(Path(image["file_name"].replace("\\", "/")), size, truth)
@@ -123,18 +133,19 @@ def _pair_with_images(entries: list[Entry], images: list[Path], path: Path) -> d
     return paired
 
 
-def _size_of(image: Path) -> tuple[int, int] | None:
+def _size_of(image: Path) -> Size | None:
     try:
         return image_size(image)
     except DeployError:
         return None  # the run that decodes it reports it
 
 
-def _fitted(entry: Entry, size: tuple[int, int] | None, image: Path, path: Path) -> Truth:
+def _fitted(entry: Entry, size: Size | None, image: Path, path: Path) -> Truth:
     """Boxes follow an image that was resized in proportion. Any other change could be a crop, a pad or a turn."""
     if entry.size is None or size is None or entry.size == size:
         return entry.truth
     down, across = np.divide(size, entry.size)
+    # Resizing rounds each side to whole pixels, so the two scales may differ by this share.
     rounding = 1 / min(size[0], entry.size[0]) + 1 / min(size[1], entry.size[1])
     if abs(down / across - 1) > rounding:
         is_turned = entry.size == size[::-1]
@@ -149,19 +160,22 @@ def _fitted(entry: Entry, size: tuple[int, int] | None, image: Path, path: Path)
     return truth._replace(xyxy=truth.xyxy * [across, down, across, down], area=truth.area * across * down)
 
 
-def _check_box_form(truths: dict[Path, Truth], sizes: dict[Path, tuple[int, int] | None], path: Path) -> None:
+def _check_box_form(truths: dict[Path, Truth], sizes: dict[Path, Size | None], path: Path) -> None:
     """Converters often write fractions or corners. One odd box proves nothing, so all are judged together."""
-    known = [(truths[image].xyxy, size[::-1] * 2) for image, size in sizes.items() if size]
-    if not any(len(boxes) for boxes, _ in known):
+    sized = [(truths[image].xyxy, size) for image, size in sizes.items() if size]
+    if not any(len(boxes) for boxes, _ in sized):
         return
-    pixels = np.concatenate([boxes for boxes, _ in known])
-    shares = np.concatenate([boxes / size for boxes, size in known])
-    may_be_corners = (pixels[:, 2:] - pixels[:, :2] >= pixels[:, :2]).all()
-    if pixels.max() <= 2:
+    pixels = np.concatenate([boxes for boxes, _ in sized])
+    shares = np.concatenate([boxes / [width, height, width, height] for boxes, (height, width) in sized])
+    # If the file's "width" is really the right edge, it is never less than x. The same goes for the height.
+    stated_sizes = pixels[:, 2:] - pixels[:, :2]
+    may_be_corners = (stated_sizes >= pixels[:, :2]).all()
+    starts_outside = (shares[:, :2] > 1).any(axis=1)
+    if pixels.max() <= MAX_FRACTION:
         finding = "hold fractions of the image"
-    elif may_be_corners and (shares[:, 2:] > 1.05).any():
+    elif may_be_corners and (shares[:, 2:] > MAX_REACH_BEYOND_IMAGE).any():
         finding = "look like two corners, and reach beyond their images"
-    elif (shares[:, :2] > 1).any(axis=1).mean() > 0.1:
+    elif starts_outside.mean() > MAX_SHARE_OUTSIDE_IMAGE:
         finding = "often lie outside their images, which may have been resized"
     else:
         return

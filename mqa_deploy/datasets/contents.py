@@ -14,6 +14,7 @@ from mqa_deploy.datasets.yolo_labels import read_yolo_labels
 from mqa_deploy.runtime.media.images import image_size, load_image
 from mqa_deploy.runtime.tasks.truth import Truth
 
+# For a data set that names no classes, so that no class number is refused.
 ANY_CLASS_COUNT = 1 << 30
 
 
@@ -22,6 +23,7 @@ class Dataset:
     images: list[Path]
     names: tuple[str, ...] | None = None
     coco: dict[Path, Truth] | None = field(default=None, repr=False)
+    """The objects of each image, if they come from a COCO JSON and not from YOLO label files."""
     keypoint_numbers: int = 0
     """How many numbers follow the box in each YOLO row of a pose data set."""
     bits: int | None = None
@@ -49,7 +51,8 @@ class Dataset:
         if image not in self.label_files:
             return Truth.of([], [])
         class_id, boxes = read_yolo_labels(self.label_files[image], classes, self.keypoint_numbers)
-        return Truth.of(boxes * np.tile(size[::-1], 2), class_id)
+        height, width = size
+        return Truth.of(boxes * [width, height, width, height], class_id)
 
     def truth_for_model(self, image: Path, size: tuple[int, int], names: tuple[str, ...]) -> Truth:
         """In the class numbers of a model with these `names`."""
@@ -62,20 +65,21 @@ class Dataset:
         match_classes(self.names or names, names)
 
     def check_labels(self) -> None:
-        """Before the labels are relied on: refuse ones that have lost their images, and say how many are absent."""
+        """Refuse label files that have lost their images, and warn of images that have no label file."""
         if self.coco is None:
             check_pairing(self.images, self.label_files)
 
 
 def size_distribution(dataset: Dataset, imgsz: int) -> dict[str, int]:
     """Labelled objects by COCO's size classes, measured as the network sees them: with the longest side at `imgsz`."""
+    classes = len(dataset.names) if dataset.names else ANY_CLASS_COUNT
     areas = []
     for image in dataset.images:
         try:
             size = image_size(image)
         except DeployError:
             continue  # training reports the damaged images
-        truth = dataset.truth(image, size, len(dataset.names or ()) or ANY_CLASS_COUNT)
+        truth = dataset.truth(image, size, classes)
         areas += list(truth.area * (imgsz / max(size)) ** 2)
     counts = np.histogram(areas, [0, 32**2, 96**2, np.inf])[0]
     return dict(zip(("small", "medium", "large"), counts.tolist(), strict=True))

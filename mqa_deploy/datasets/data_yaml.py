@@ -34,8 +34,9 @@ class DataYaml:
             settings = yaml.load(existing_file(path, "a data YAML", MAX_BYTES).read_bytes(), TextLoader)
         except (yaml.YAMLError, RecursionError) as error:
             raise DeployError(f"{path} is not valid YAML: {brief(error)}") from error
-        pairs = settings.items() if isinstance(settings, dict) else ()
-        self._settings: dict[str, Any] = {str(key).lower(): value for key, value in pairs if value not in NULLS}
+        self._settings: dict[str, Any] = {}
+        if isinstance(settings, dict):
+            self._settings = {str(key).lower(): value for key, value in settings.items() if value not in NULLS}
 
     def has_split(self, split: str) -> bool:
         return bool(self._entries(split))
@@ -51,7 +52,7 @@ class DataYaml:
     def covers(self, image: Path) -> bool:
         """Whether the image is in a folder that one of the splits names."""
         folder = image.absolute().parent.resolve()
-        for entry in (entry for split in ("train", "val", "test") for entry in self._entries(split)):
+        for entry in self._entries("train") + self._entries("val") + self._entries("test"):
             place = next((path for path in entry_candidates(entry, self._roots()) if path.exists()), None)
             if place and folder.is_relative_to(place.resolve()):
                 return True
@@ -82,7 +83,7 @@ class DataYaml:
         return None if bits is None else int(bits)
 
     def keypoint_numbers(self) -> int:
-        """Without this, a pose row's box and keypoints would be taken for a polygon."""
+        """How many numbers follow each box. Without this, a pose row would be taken for a polygon."""
         shape = self._settings.get("kpt_shape", ["0"])
         if not _is_list_of_text(shape) or not all(side.isdecimal() for side in shape):
             raise DeployError(f"{self.path} has kpt_shape: {shape}; expected two whole numbers, such as [17, 3].")
@@ -91,8 +92,11 @@ class DataYaml:
     def _entries(self, split: str) -> list[str]:
         keys = SPLIT_SPELLINGS.get(split, (split,))
         entries: Any = next((self._settings[key] for key in keys if self._settings.get(key)), [])
-        entries = [entries] if isinstance(entries, str) else entries
-        return [entry for entry in entries if entry not in NULLS] if _is_list_of_text(entries) else []
+        if isinstance(entries, str):
+            entries = [entries]
+        if not _is_list_of_text(entries):
+            return []
+        return [entry for entry in entries if entry not in NULLS]
 
     def _roots(self) -> list[Path]:
         """The folders that entries may start from. The last serves a data set that has been moved."""
@@ -103,7 +107,7 @@ class DataYaml:
         return [folder / root, root, "datasets" / root, folder]
 
     def _in_numbered_order(self, names: dict[str, Any]) -> list[Any]:
-        by_index = {int(key) if key.isdecimal() else -1: name for key, name in names.items()}
+        by_index = {int(key): name for key, name in names.items() if key.isdecimal()}
         if sorted(by_index) != list(range(len(names))):
             raise DeployError(f"The names in {self.path} are not numbered 0 to {len(names) - 1}. Number them so.")
         return [by_index[index] for index in range(len(names))]

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mqa_deploy.core.errors import DeployError
@@ -28,10 +28,13 @@ class FolderListings:
         return folder
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
+        """The names in a folder, grouped by their lower-case form."""
         if folder not in self._listings:
-            listing = self._listings[folder] = {}
-            for name in sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else ():
-                listing.setdefault(name.casefold(), []).append(name)
+            listing: dict[str, list[str]] = {}
+            if folder.is_dir():
+                for name in sorted(entry.name for entry in folder.iterdir()):
+                    listing.setdefault(name.casefold(), []).append(name)
+            self._listings[folder] = listing
         return self._listings[folder]
 
 
@@ -42,22 +45,24 @@ def images_root(image: Path) -> Path | None:
 
 def find_label_files(images: Sequence[Path]) -> dict[Path, Path]:
     listings = FolderListings()
-    found = {image: label for image in images if (label := next(_candidates(image, listings), None))}
+    found = {image: label for image in images if (label := _find_label(image, listings))}
     # Where both A.jpg and a.jpg exist, a.txt belongs to the second alone.
     owned = {label for image, label in found.items() if _is_spelled_alike(image, label)}
     return {image: label for image, label in found.items() if label not in owned or _is_spelled_alike(image, label)}
 
 
-def _candidates(image: Path, listings: FolderListings) -> Iterator[Path]:
+def _find_label(image: Path, listings: FolderListings) -> Path | None:
     """In the mirrored folder, or else beside the image; as a.txt, or else as a.jpg.txt."""
-    folder, root = image.absolute().parent, images_root(image)
+    folder = image.absolute().parent
+    root = images_root(image)
     places: list[tuple[Path, tuple[str, ...]]] = [(folder, ())]
     if root is not None:
         places.insert(0, (root.parent, ("labels", *folder.relative_to(root).parts)))
     for start, parts in places:
         for name in (f"{image.stem}.txt", f"{image.name}.txt"):
             if label := listings.find(start, *parts, name):
-                yield label
+                return label
+    return None
 
 
 def _is_spelled_alike(image: Path, label: Path) -> bool:
@@ -88,6 +93,7 @@ def check_pairing(images: Sequence[Path], label_files: dict[Path, Path]) -> None
 
 
 def _refuse_misplaced_labels(unlabelled: Sequence[Path], label_files: dict[Path, Path]) -> None:
+    """A "stray" is a label file with no image. It is suspect if it may well belong to an image with no labels."""
     used = set(label_files.values())
     roots = dict.fromkeys(filter(None, map(images_root, unlabelled)))
     strays = [label for root in roots for label in _labels_without_image(root) if label not in used]
@@ -116,10 +122,12 @@ def _labels_without_image(root: Path) -> list[Path]:
 
 
 def _place(file: Path, root: Path) -> str:
+    """The same for an image and for its label file, each under its own root."""
     return str(file.parent.relative_to(root) / _stem(file)).casefold()
 
 
 def _stem(file: Path) -> str:
+    """Each of a.jpg, a.txt and a.jpg.txt has the stem "a"."""
     inner = Path(file.stem)
     return inner.stem if inner.suffix.lower() in IMAGE_SUFFIXES else file.stem
 

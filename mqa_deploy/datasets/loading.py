@@ -33,10 +33,13 @@ def load_dataset(
     if bits is None and data_yaml:
         bits = data_yaml.bits()
     check_bits(bits)
-    if path.suffix.lower() == ".json" and not path.is_dir():
-        images, annotations = images_near(path), annotations or path
+    if data_yaml:
+        images = data_yaml.images(split)
+    elif path.suffix.lower() == ".json" and not path.is_dir():
+        images = images_near(path)
+        annotations = annotations or path
     else:
-        images = data_yaml.images(split) if data_yaml else images_in(path)
+        images = images_in(path)
     dataset = _from_coco(images, Path(annotations), names) if annotations else _from_yolo(Dataset(images), data_yaml)
     return replace(dataset, bits=bits)
 
@@ -44,7 +47,9 @@ def load_dataset(
 def load_val_split(source: PathLike, bits: int | None = None) -> Dataset | None:
     """None unless `source` is a YAML that has one."""
     path = Path(source).expanduser()
-    return load_dataset(path, "val", bits=bits) if is_data_yaml(path) and DataYaml(path).has_split("val") else None
+    if is_data_yaml(path) and DataYaml(path).has_split("val"):
+        return load_dataset(path, "val", bits=bits)
+    return None
 
 
 def is_data_yaml(path: Path) -> bool:
@@ -65,7 +70,8 @@ def _from_yolo(unnamed: Dataset, given: DataYaml | None) -> Dataset:
         classes.check_same_numbering(given.path, names, lists)
         return replace(unnamed, names=names, keypoint_numbers=given.keypoint_numbers())
     yamls = [given] if given else _yamls_around(image_by_folder)
-    lists = lists or {one.path: one.names() or () for one in yamls}
+    if not lists:  # a class list among the labels is believed before a YAML that merely lies near them
+        lists = {one.path: one.names() or () for one in yamls}
     keypoint_numbers = max((one.keypoint_numbers() for one in yamls), default=0)
     return replace(unnamed, names=classes.agreed_names(lists), keypoint_numbers=keypoint_numbers)
 
@@ -73,7 +79,8 @@ def _from_yolo(unnamed: Dataset, given: DataYaml | None) -> Dataset:
 def _yamls_around(image_by_folder: dict[Path, Path]) -> list[DataYaml]:
     """The data YAMLs of folders that were given without them. One image of each `labels` tree is enough to ask."""
     samples = {classes.folders_above(folder)[-1]: image for folder, image in image_by_folder.items()}
-    return list(filter(None, (_yaml_that_covers(image, root) for root, image in samples.items())))
+    found = [_yaml_that_covers(image, root) for root, image in samples.items()]
+    return [data_yaml for data_yaml in found if data_yaml is not None]
 
 
 def _yaml_that_covers(image: Path, root: Path) -> DataYaml | None:

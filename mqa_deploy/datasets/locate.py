@@ -29,8 +29,10 @@ def images_in(path: Path, roots: Sequence[Path] = ()) -> list[Path]:
     entries = [line.strip('"').replace("\\", "/") for line in lines if line and not line.startswith("#")]
     if not entries:
         raise DeployError(f"{path} lists no images; expected one path on each line.")
-    listed = _locate_list(entries, [path.parent, *roots, Path()], path)
-    return without_repeats(image for one in listed for image in (find_files(one) if one.is_dir() else [one]))
+    images = []
+    for listed in _locate_list(entries, [path.parent, *roots, Path()], path):
+        images += find_files(listed) if listed.is_dir() else [listed]
+    return without_repeats(images)
 
 
 def without_repeats(images: Iterable[Path]) -> list[Path]:

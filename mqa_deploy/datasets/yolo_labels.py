@@ -25,7 +25,9 @@ def read_yolo_labels(path: Path, classes: int, keypoint_numbers: int = 0) -> tup
             row = row[:BOX_ROW_LENGTH]
         _check_row(row, classes, where)
         rows[row] = None
-    return [int(row[0]) for row in rows], np.reshape([_corners(row[1:]) for row in rows], (-1, 4))
+    class_ids = [int(row[0]) for row in rows]
+    boxes = np.reshape([_corners(row[1:]) for row in rows], (-1, 4))
+    return class_ids, boxes
 
 
 def _numbers(text: str, where: str) -> LabelRow:
