@@ -1,4 +1,4 @@
-"""Samples stored in 16 bits -> 8 bits. Cameras often fill only the lowest 10 to 14 of them."""
+"""Reducing 16-bit samples to 8 bits. Cameras often fill only the lowest 10 to 14 of the 16."""
 
 from numbers import Integral
 from typing import NamedTuple
@@ -29,19 +29,21 @@ def check_bits(bits: int | None) -> None:
 def to_8_bits(samples: np.ndarray, stated: StatedDepth | None, bits: int | None, what: str) -> np.ndarray:
     """`samples` has no alpha channel. `bits` is the user's word for images that state no depth."""
     white = _white_level(samples, stated, bits, what)
-    if white & (white + 1) == 0:  # a whole number of bits
-        return (samples >> (white.bit_length() - 8)).astype(np.uint8)
+    used_bits = white.bit_length()
+    if white == 2**used_bits - 1:
+        return (samples >> (used_bits - 8)).astype(np.uint8)
     return (samples.astype(np.uint32) * 256 // (white + 1)).astype(np.uint8)
 
 
 def _white_level(samples: np.ndarray, stated: StatedDepth | None, bits: int | None, what: str) -> int:
+    """The value that stands for white: by the file's word, or else the user's, or else as the samples prove it."""
     peak = int(samples.max())
     if stated and stated.may_be_stretched and (peak > stated.white or bits == 16):
         return FULL_WHITE
     if stated and peak <= stated.white:
         return stated.white
     if bits is not None:
-        white = (1 << int(bits)) - 1
+        white = 2 ** int(bits) - 1
         if peak > white:
             raise DeployError(
                 f"{what} has values up to {peak:,}; with bits={bits}, expected at most {white:,}. "
@@ -50,7 +52,7 @@ def _white_level(samples: np.ndarray, stated: StatedDepth | None, bits: int | No
         return white
     if peak > CAMERA_WHITE or _is_widened_from_8_bits(samples):
         return FULL_WHITE
-    likely = next(depth for depth in (8, 10, 12, 14) if peak < 1 << depth)
+    likely = next(depth for depth in (8, 10, 12, 14) if peak < 2**depth)
     raise DeployError(
         f"{what} is stored in 16 bits, but its values reach only {peak:,} of {FULL_WHITE:,} and it states no depth. "
         f"It may hold {likely}-bit data, which would look nearly black, or be a dark 16-bit image. "

@@ -93,7 +93,8 @@ def _decode_wide(data: Encoded, page: Page, reading: Reading) -> np.ndarray:
 def _decode_wide_planes(data: Encoded, reading: Reading) -> np.ndarray:
     """OpenCV scrambles such a TIFF in 16 bits. It gives only the high bytes, which suit a full-range image alone."""
     image = _decode_8_bits(data, reading._replace(channels=3))
-    if image.max() <= (CAMERA_WHITE + 1) >> 8 and reading.bits != 16:
+    may_be_from_a_camera = image.max() <= (CAMERA_WHITE + 1) // 256
+    if may_be_from_a_camera and reading.bits != 16:
         raise DeployError(
             f"{reading.name} stores each colour apart, and seems to fill under 16 bits; expected interleaved colours. "
             "Save it again that way, or give bits=16 (--bits 16) if it is a dark 16-bit image."

@@ -1,5 +1,6 @@
 """What an image file says about its pages, read before any pixel is allocated. OpenCV cannot do this."""
 
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -14,8 +15,17 @@ JPEG_END = b"\xff\xd9"
 HEADER_BYTES = 1 << 16
 
 # TIFF's tags.
-NEW_SUBFILE_TYPE, SUBFILE_TYPE, WIDTH, HEIGHT, BITS_PER_SAMPLE, PHOTOMETRIC = 254, 255, 256, 257, 258, 262
-ORIENTATION, SAMPLES_PER_PIXEL, MAX_SAMPLE_VALUE, PLANAR_CONFIGURATION, TILE_WIDTH = 274, 277, 281, 284, 322
+NEW_SUBFILE_TYPE = 254
+SUBFILE_TYPE = 255
+WIDTH = 256
+HEIGHT = 257
+BITS_PER_SAMPLE = 258
+PHOTOMETRIC = 262
+ORIENTATION = 274
+SAMPLES_PER_PIXEL = 277
+MAX_SAMPLE_VALUE = 281
+PLANAR_CONFIGURATION = 284
+TILE_WIDTH = 322
 
 
 class Page(NamedTuple):
@@ -62,14 +72,19 @@ def read_headers(file: IO[bytes]) -> list[Page]:
     # OpenCV ignores an AVIF's rotation. Its older releases also ignore a WebP's, and read no GIF.
     if page.format in ("AVIF", "GIF") or (page.format == "WEBP" and "exif" in image.info):
         return [page._replace(needs_pillow=True)]
-    add_depth = {"PNG": _with_png_depth, "PPM": _with_netpbm_depth, "JPEG2000": _with_jpeg2000_depth}.get(page.format)
-    return [add_depth(page, file) if add_depth else page]
+    if page.format == "PNG":
+        return [_with_png_depth(page, file)]
+    if page.format == "PPM":
+        return [_with_netpbm_depth(page, file)]
+    if page.format == "JPEG2000":
+        return [_with_jpeg2000_depth(page, file)]
+    return [page]
 
 
 def _has_jpeg_end(file: IO[bytes]) -> bool:
     """`file` is past the header, whose thumbnail has an end of its own. Phones append more data after the end."""
     pixels_start = file.tell()
-    file.seek(-2, 2)
+    file.seek(-len(JPEG_END), os.SEEK_END)
     if file.read() == JPEG_END:
         return True
     file.seek(pixels_start)
@@ -77,26 +92,28 @@ def _has_jpeg_end(file: IO[bytes]) -> bool:
 
 
 def _with_png_depth(page: Page, file: IO[bytes]) -> Page:
-    file.seek(24)
+    file.seek(24)  # into the IHDR chunk, past the width and the height
     stored_bits, colour_type = file.read(2)
     if stored_bits != 16:
         return page
-    colours = 3 if colour_type & 2 else 1
+    has_colour = colour_type & 2 != 0
+    colours = 3 if has_colour else 1
+    # The sBIT chunk has one byte for each channel: how many of its bits are significant.
     bits = max(_png_chunk(file, b"sBIT")[:colours], default=16)
-    depth = StatedDepth((1 << max(bits, 8)) - 1, may_be_stretched=True) if bits < 16 else None
+    depth = StatedDepth(2 ** max(bits, 8) - 1, may_be_stretched=True) if bits < 16 else None
     return page._replace(is_wide=True, depth=depth)
 
 
 def _png_chunk(file: IO[bytes], wanted: bytes) -> bytes:
     """The content of a chunk that comes before the pixels, or nothing."""
-    file.seek(8)
+    file.seek(8)  # past the signature
     while True:
         length, kind = struct.unpack(">I4s", file.read(8))
         if kind == wanted:
             return file.read(length)
         if kind == b"IDAT":
             return b""
-        file.seek(length + 4, 1)  # past the content and its checksum
+        file.seek(length + 4, os.SEEK_CUR)  # past the content and its checksum
 
 
 def _with_netpbm_depth(page: Page, file: IO[bytes]) -> Page:
@@ -104,7 +121,7 @@ def _with_netpbm_depth(page: Page, file: IO[bytes]) -> Page:
     kind, *fields = re.sub(rb"#[^\r\n]*", b" ", file.read(HEADER_BYTES)).split(maxsplit=4)
     if kind not in (b"P2", b"P3", b"P5", b"P6"):  # one bit a pixel, or floats
         return page
-    white = int(fields[2])
+    white = int(fields[2])  # after the width and the height
     if white <= 255:
         return page._replace(needs_pillow=white < 255)
     return page._replace(is_wide=True, depth=StatedDepth(white) if white < FULL_WHITE else None)
@@ -112,30 +129,34 @@ def _with_netpbm_depth(page: Page, file: IO[bytes]) -> Page:
 
 def _with_jpeg2000_depth(page: Page, file: IO[bytes]) -> Page:
     file.seek(0)
-    _, found, codestream = file.read(HEADER_BYTES).partition(b"\xff\x4f\xff\x51")
+    start_of_codestream = b"\xff\x4f\xff\x51"
+    _, found, codestream = file.read(HEADER_BYTES).partition(start_of_codestream)
     bits = (codestream[38] & 0x7F) + 1 if found else 8  # the first component's precision
-    return page._replace(is_wide=bits > 8, depth=StatedDepth((1 << bits) - 1) if 8 < bits < 16 else None)
+    return page._replace(is_wide=bits > 8, depth=StatedDepth(2**bits - 1) if 8 < bits < 16 else None)
 
 
 def _tiff_pages(file: IO[bytes]) -> list[Page]:
     """Read from the tags alone, since Pillow opens no 10- or 14-bit TIFF."""
-    images = [tiff_page(tags, offset) for offset, tags in _tiff_directories(file)]
+    stored = [tiff_page(tags, offset) for offset, tags in _tiff_directories(file)]
     pages: list[Page] = []
-    for image in images:
-        if not _is_auxiliary(image) and not (pages and _is_pyramid_level(image, pages[-1])):
-            pages.append(image)
-    return pages or [images[0]]
+    for candidate in stored:
+        is_level_of_last_page = bool(pages) and _is_pyramid_level(candidate, pages[-1])
+        if not _is_auxiliary(candidate) and not is_level_of_last_page:
+            pages.append(candidate)
+    return pages or [stored[0]]
 
 
 def _tiff_directories(file: IO[bytes]) -> Iterator[tuple[int, Any]]:
     """Where the file is cut short, the last directory is empty. It counts as a page, so that the loss is reported."""
     from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
-    end = file.seek(0, 2)
+    end = file.seek(0, os.SEEK_END)
     file.seek(0)
     header = file.read(16)
-    header = header if b"+" in header[:4] else header[:8]  # BigTIFF's is longer
-    offset, seen = ImageFileDirectory_v2(header).next, set()
+    if not _is_big_tiff(header):
+        header = header[:8]
+    offset = ImageFileDirectory_v2(header).next
+    seen = set()  # a damaged file's directories may form a loop
     while offset and offset not in seen:
         seen.add(offset)
         tags = ImageFileDirectory_v2(header)
@@ -152,9 +173,15 @@ def tiff_page(tags: Any, offset: int = 0) -> Page:
     depth = None
     if 8 < stored_bits < 16:
         depth = StatedDepth(FULL_WHITE)  # OpenCV stretches packed samples
-    elif white in [(1 << bits) - 1 for bits in range(8, 16)]:  # any other value is just the brightest pixel's
+    elif white in [2**bits - 1 for bits in range(8, 16)]:  # any other value is just the brightest pixel's
         depth = StatedDepth(white)
-    return Page("TIFF", int(tags.get(HEIGHT, 0)), int(tags.get(WIDTH, 0)), offset, stored_bits > 8, depth, tags=tags)
+    height, width = int(tags.get(HEIGHT, 0)), int(tags.get(WIDTH, 0))
+    return Page("TIFF", height, width, position=offset, is_wide=stored_bits > 8, depth=depth, tags=tags)
+
+
+def _is_big_tiff(data: bytes | bytearray) -> bool:
+    """BigTIFF has offsets of 8 bytes, not 4, and so a longer header."""
+    return b"+" in data[:4]
 
 
 def _is_auxiliary(image: Page) -> bool:
@@ -173,7 +200,7 @@ def _is_pyramid_level(image: Page, full: Page) -> bool:
 def point_at_tiff_page(data: bytearray, page: Page) -> None:
     """Make `page` the file's first, which is the one that OpenCV decodes."""
     order = "<" if data[:2] == b"II" else ">"
-    if b"+" in data[:4]:
+    if _is_big_tiff(data):
         struct.pack_into(f"{order}Q", data, 8, page.position)
     else:
         struct.pack_into(f"{order}I", data, 4, page.position)

@@ -1,4 +1,4 @@
-"""Images as they come -> uint8 [height, width, channels], BGR or grey."""
+"""Loading an image, in whichever form it comes, as uint8 [height, width, channels], BGR or grey."""
 
 import os
 import threading
@@ -14,13 +14,15 @@ from mqa_deploy.runtime.forks import between_forks
 from mqa_deploy.runtime.media.bit_depth import StatedDepth, check_bits
 from mqa_deploy.runtime.media.image_files import Encoded, ImageFile, pages_in
 from mqa_deploy.runtime.media.image_headers import BITS_PER_SAMPLE, ORIENTATION, Page, tiff_page
-from mqa_deploy.runtime.media.pixels import MAX_PIXELS as MAX_PIXELS
 from mqa_deploy.runtime.media.pixels import Reading, from_array, from_pil
 from mqa_deploy.runtime.media.pixels import check_size as check_size
 
 MAX_FILE_BYTES = 512 << 20
+# The values of the EXIF orientation that include a quarter turn.
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 # A PIL image reads its file on first use, so two threads must not use the same one at once.
+# Each image has one of these locks, chosen by its address. A prime count spreads the addresses evenly.
 _PIL_LOCKS = [threading.Lock() for _ in range(61)]
 
 
@@ -63,9 +65,9 @@ def load_image(image: Any, channels: int = 3, rgb: bool = False, bits: int | Non
     if isinstance(image, Image.Image):
         with between_forks(), _PIL_LOCKS[id(image) % len(_PIL_LOCKS)]:
             return _current_page(image, Reading("The PIL image", channels, bits))
+    hint = " cv2.imread and VideoCapture.read give None when they fail." if image is None else ""
     raise DeployError(
-        f"Got a {type(image).__name__} as an image; expected a path, encoded bytes, a PIL image or a NumPy array."
-        + (" cv2.imread and VideoCapture.read give None when they fail." if image is None else "")
+        f"Got a {type(image).__name__} as an image; expected a path, encoded bytes, a PIL image or a NumPy array.{hint}"
     )
 
 
@@ -104,7 +106,7 @@ def image_size(path: os.PathLike[str]) -> tuple[int, int]:
             page = pages_in(file, os.fspath(path))[0]
             check_size(page.height, page.width, os.fspath(path))
             tags = page.tags or Image.open(file).getexif()
-            is_sideways = tags.get(ORIENTATION) in (5, 6, 7, 8)
+            is_sideways = tags.get(ORIENTATION) in SIDEWAYS_ORIENTATIONS
     except Exception as error:
         raise DeployError(f"{path} is damaged or not an image. Remove or replace it.") from error
     return (page.width, page.height) if is_sideways else (page.height, page.width)
@@ -149,8 +151,9 @@ def _current_page(pil_image: Any, reading: Reading) -> np.ndarray:
 
 def _grey_tiff_page(pil_image: Any, reading: Reading) -> np.ndarray:
     """Pillow keeps these samples whole, which saves reading a long stack once for each page."""
-    page, is_packed = tiff_page(pil_image.tag_v2), pil_image.tag_v2.get(BITS_PER_SAMPLE) == (12,)
-    image = from_pil(pil_image, reading, StatedDepth(4095) if is_packed else page.depth)
+    page = tiff_page(pil_image.tag_v2)
+    is_packed = pil_image.tag_v2.get(BITS_PER_SAMPLE) == (12,)  # unlike OpenCV, Pillow does not stretch these
+    image = from_pil(pil_image, reading, StatedDepth(2**12 - 1) if is_packed else page.depth)
     return 255 - image if page.is_inverted else image
 
 

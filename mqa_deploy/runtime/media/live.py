@@ -31,9 +31,12 @@ def is_live(source: object) -> bool:
     path = os.path.expanduser(text)  # noqa: PTH111 (pathlib raises on a pipeline too long to be a file name)
     if os.path.isfile(path) or os.path.isdir(path):  # noqa: PTH112, PTH113
         return False
-    if " ! " in text and glob.has_magic(text) and glob.glob(path):  # noqa: PTH207
+    is_pipeline = " ! " in text
+    if is_pipeline and glob.has_magic(text) and glob.glob(path):  # noqa: PTH207
         return False
-    return text.isdecimal() or text.startswith("/dev/video") or " ! " in text or bool(re.match(r"\w{2,}://", text))
+    is_camera = text.isdecimal() or text.startswith("/dev/video")
+    is_url = re.match(r"\w{2,}://", text) is not None  # one letter would be a Windows drive
+    return is_camera or is_url or is_pipeline
 
 
 class LiveSource:
@@ -46,13 +49,17 @@ class LiveSource:
     def __init__(self, source: int | str, latest: bool = True, reconnect: bool = True, timeout: float = 10) -> None:
         self.name = redact(source)
         self._source = int(source) if str(source).isdecimal() else str(source)
-        self._latest, self._reconnect, self._timeout = latest, reconnect, timeout
+        self._reconnect = reconnect
+        self._timeout = timeout
         self._frames: deque[np.ndarray] = deque(maxlen=1 if latest else None)
-        self._changed, self._closed, self._ended = threading.Condition(), threading.Event(), False
+        self._changed = threading.Condition()  # guards `_frames` and `_ended`
+        self._closed = threading.Event()
+        self._ended = False
         self._process = os.getpid()
         self._file = finite_video_at(source, timeout)
         if self._file:
-            self.fps, self._file_frames = self._file.fps, iter(self._file)
+            self.fps = self._file.fps
+            self._file_frames = iter(self._file)
             return
         capture = self._open()
         if capture is None:
@@ -120,27 +127,34 @@ class LiveSource:
         return capture if capture.isOpened() else None
 
     def _read(self, capture: cv2.VideoCapture | None) -> None:
+        """The reading thread. `capture` is None after an attempt to reconnect has failed."""
         failures = 0
         try:
             while not self._closed.is_set():
-                if capture is not None and (frame := capture.read()[1]) is not None:
-                    failures = 0
-                    self._offer(frame)
-                    continue
                 if capture is not None:
+                    _, frame = capture.read()
+                    if frame is not None:
+                        failures = 0
+                        self._offer(frame)
+                        continue
                     capture.release()
                 if not self._reconnect:
                     return
-                if failures == 0:
-                    log.warning("Lost %s; reconnecting.", self.name)
-                closed = self._closed.wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)])
-                capture, failures = None if closed else self._open(), failures + 1
+                capture = self._open_again(failures)
+                failures += 1
         finally:
             if capture is not None:
                 capture.release()
             with self._changed:
                 self._ended = True
                 self._changed.notify_all()
+
+    def _open_again(self, failures: int) -> cv2.VideoCapture | None:
+        """Waits first, and longer after each failure in a row."""
+        if failures == 0:
+            log.warning("Lost %s; reconnecting.", self.name)
+        was_closed = self._closed.wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)])
+        return None if was_closed else self._open()
 
     def _offer(self, frame: np.ndarray) -> None:
         with self._changed:

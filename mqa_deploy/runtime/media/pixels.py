@@ -1,4 +1,4 @@
-"""Decoded pixels, in an array or a PIL image -> uint8 [height, width, channels], BGR or grey."""
+"""Converting an array or a PIL image to uint8 [height, width, channels], BGR or grey."""
 
 from typing import Any, NamedTuple
 

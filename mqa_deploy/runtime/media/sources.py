@@ -38,7 +38,9 @@ class Search(NamedTuple):
 
 
 def is_video(path: PathLike) -> bool:
-    return Path(urlsplit(str(path)).path if is_web_url(path) else path).suffix.lower() in VIDEO_SUFFIXES
+    if is_web_url(path):
+        path = urlsplit(str(path)).path  # without the query
+    return Path(path).suffix.lower() in VIDEO_SUFFIXES
 
 
 def names_many(source: PathLike) -> bool:
@@ -96,20 +98,29 @@ def without_repeats(files: Iterable[Path]) -> list[Path]:
 
 def _walk(top: Path, problems: list[str]) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, with its files' names. Links to folders come last, so a folder goes by its own name."""
-    waiting, seen = deque([top]), set()
+    waiting = deque([top])
+    seen = set()
     while waiting:
         folder = waiting.popleft()
-        if (real := os.path.realpath(folder)) in seen:
+        real_folder = os.path.realpath(folder)
+        if real_folder in seen:
             continue
-        seen.add(real)
-        for _, subfolders, names in os.walk(folder, onerror=lambda error: problems.append(_describe_closed(error))):
-            for subfolder in (folder / name for name in sorted(subfolders) if not name.startswith(".")):
-                if subfolder.is_symlink():
-                    waiting.append(subfolder)
-                else:
-                    waiting.appendleft(subfolder)
-            yield folder, [name for name in names if not name.startswith(".")]
-            break  # os.walk lists one level; the queue decides where to go next
+        seen.add(real_folder)
+        # Only the first level of os.walk is taken. The queue decides where to go next.
+        listing = next(os.walk(folder, onerror=lambda error: problems.append(_describe_unlisted(error))), None)
+        if listing is None:
+            continue
+        _, subfolder_names, file_names = listing
+        for name in _visible(sorted(subfolder_names)):
+            if (folder / name).is_symlink():
+                waiting.append(folder / name)
+            else:
+                waiting.appendleft(folder / name)
+        yield folder, _visible(file_names)
+
+
+def _visible(names: list[str]) -> list[str]:
+    return [name for name in names if not name.startswith(".")]
 
 
 def _expand(pattern: Path, problems: list[str]) -> Iterator[Path]:
@@ -118,7 +129,8 @@ def _expand(pattern: Path, problems: list[str]) -> Iterator[Path]:
         yield from map(Path, glob.iglob(str(pattern)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
         return
     split = pattern.parts.index("**")
-    head, tail = Path(*pattern.parts[:split]), pattern.parts[split + 1 :] or ("*",)
+    head = Path(*pattern.parts[:split])
+    tail = pattern.parts[split + 1 :] or ("*",)
     for top in filter(Path.is_dir, _expand(head, problems)):
         for folder, _ in _walk(top, problems):
             yield from _expand(Path(glob.escape(str(folder)), *tail), problems)
@@ -146,5 +158,5 @@ def _describe_skipped(skipped: list[Path]) -> list[str]:
     return messages
 
 
-def _describe_closed(error: OSError) -> str:
+def _describe_unlisted(error: OSError) -> str:
     return f"Skipped the folder {error.filename}: {error.strerror}. Check its permissions."

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
@@ -16,6 +15,7 @@ from mqa_deploy.core.files import PathLike, existing_file
 from mqa_deploy.runtime.media.images import check_size
 from mqa_deploy.runtime.media.urls import downloaded, is_web_url, redact
 from mqa_deploy.runtime.media.video_damage import DamageWatch, states_its_length
+from mqa_deploy.runtime.media.video_frames import FrameClock, FrameConverter
 
 DEFAULT_FPS = 25.0
 TIMEOUT_SECONDS = 30.0
@@ -37,7 +37,8 @@ class VideoFile:
         self.name = str(self.path) if isinstance(self.path, Path) else redact(self.path)
         self.times = array("d")
         self.warns_of_damage = True
-        self._timeout, self._shortfall = timeout, ""
+        self._timeout = timeout
+        self._shortfall = ""
         # The first pass uses this container, so that a URL is requested once.
         self._unread = container = self._open(self.path)
         stream = _video_stream(container)
@@ -49,7 +50,8 @@ class VideoFile:
             check_size(stream.codec_context.height, stream.codec_context.width, self.name)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        container, self._unread = self._unread or self._open(self.path), None
+        container = self._unread or self._open(self.path)
+        self._unread = None
         is_mp4_at_a_url = isinstance(self.path, str) and "mp4" in container.format.name
         yield from self._read(container)
         if is_mp4_at_a_url and not self.times:
@@ -89,21 +91,29 @@ class VideoFile:
         return container
 
     def _read(self, container: Any) -> Iterator[np.ndarray]:
-        self.times, self._shortfall = array("d"), ""
+        self.times = array("d")
+        self._shortfall = ""
         with container:
             stream = _video_stream(container)
-            watch, clock = DamageWatch(container, stream, self.fps), _Clock(container, stream, self.fps)
-            convert = _Converter(self.name)
+            watch = DamageWatch(container, stream, self.fps)
+            clock = FrameClock(container, stream, self.fps)
+            convert = FrameConverter(self.name)
             for frame in _decode(container, stream, watch):
                 image = convert(frame)
                 self.times.append(clock.time_of(frame))
                 yield image
-            if problem := watch.problem() or ("" if self.times else "no frame decodes"):
-                stated = f" of about {self.frame_count}" if self.frame_count > len(self.times) else ""
-                self._shortfall = (
-                    f"{self.name} is truncated or damaged: {problem}. {len(self.times)}{stated} frames were read. "
-                    "Copy it again if you need the rest."
-                )
+            self._shortfall = self._describe_shortfall(watch.problem())
+
+    def _describe_shortfall(self, problem: str) -> str:
+        """What to tell the user at the end of a pass. Empty for a sound video."""
+        frames_read = len(self.times)
+        if not problem and frames_read > 0:
+            return ""
+        stated = f" of about {self.frame_count}" if self.frame_count > frames_read else ""
+        return (
+            f"{self.name} is truncated or damaged: {problem or 'no frame decodes'}. "
+            f"{frames_read}{stated} frames were read. Copy it again if you need the rest."
+        )
 
 
 class VideoShortfall(UserWarning):
@@ -122,7 +132,7 @@ def finite_video_at(source: object, timeout: float = TIMEOUT_SECONDS) -> VideoFi
 
 
 def _video_stream(container: Any) -> Any:
-    """The main video track, never a cover image. None if there is none."""
+    """The main video track, never the cover art. None if there is none."""
     cover = require("av").stream.Disposition.attached_pic
     return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
 
@@ -137,7 +147,8 @@ def _has_an_end(container: Any, stream: Any) -> bool:
 
 def _decode(container: Any, stream: Any, watch: DamageWatch) -> Iterator[Any]:
     """Every frame that can be decoded, in the order in which they are shown."""
-    av, decoder = require("av"), stream.codec_context
+    av = require("av")
+    decoder = stream.codec_context
     decoder.thread_type = "AUTO"
     for packet in _packets(container, stream, watch):
         try:
@@ -152,7 +163,8 @@ def _decode(container: Any, stream: Any, watch: DamageWatch) -> Iterator[Any]:
 
 def _packets(container: Any, stream: Any, watch: DamageWatch) -> Iterator[Any]:
     """The track's packets, and then None, which asks a decoder for the frames that it still holds."""
-    av, failures = require("av"), 0
+    av = require("av")
+    failures = 0
     while failures < MAX_FAILED_READS:
         try:
             for packet in container.demux():
@@ -175,66 +187,3 @@ def _packets(container: Any, stream: Any, watch: DamageWatch) -> Iterator[Any]:
             watch.note_damage()
             failures += 1
     yield None
-
-
-class _Clock:
-    """Seconds from the video's start. They always rise, also where the file's timestamps restart or are missing."""
-
-    def __init__(self, container: Any, stream: Any, fps: float) -> None:
-        self._tick, self._frame_seconds = float(stream.time_base), 1 / fps
-        self._next = 0.0
-        self._offset = None if stream.start_time is None else -stream.start_time * self._tick
-        self._last: float | None = None
-        # These formats store decoding times only, from which FFmpeg guesses display times that can be out of order.
-        self._uses_dts = container.format.name in ("avi", "asf")
-        if self._uses_dts:
-            self._offset = None
-
-    def time_of(self, frame: Any) -> float:
-        stamp = frame.dts if self._uses_dts else frame.pts
-        time = self._next
-        if stamp is not None:
-            stated = stamp * self._tick
-            if self._offset is not None and self._is_later(stated + self._offset):
-                time = stated + self._offset
-            else:
-                self._offset = time - stated
-        self._last = time
-        self._next = time + (frame.duration * self._tick if frame.duration > 0 else self._frame_seconds)
-        return time
-
-    def _is_later(self, time: float) -> bool:
-        return time >= 0 if self._last is None else time > self._last
-
-
-class _Converter:
-    """Decoded frames -> BGR arrays, turned and mirrored as a player shows them."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._reformatter = require("av.video.reformatter").VideoReformatter()  # keeps its tables between frames
-        self._rotation: int | None = None
-        self._matrix = np.eye(2)
-
-    def __call__(self, frame: Any) -> np.ndarray:
-        check_size(frame.height, frame.width, f"A frame of {self._name}")
-        if frame.rotation != self._rotation:
-            self._rotation, self._matrix = frame.rotation, _display_matrix(frame)
-        image = self._reformatter.reformat(frame, format="bgr24").to_ndarray()
-        return np.ascontiguousarray(_upright(image, self._matrix))
-
-
-def _display_matrix(frame: Any) -> np.ndarray:
-    """[2, 2]: a stored pixel at (x, y) is shown at (x, y) @ matrix, up to a scale and a shift."""
-    data = frame.side_data.get("DISPLAYMATRIX")
-    return np.eye(2) if data is None else np.frombuffer(bytes(data), np.int32).reshape(3, 3)[:2, :2]
-
-
-def _upright(image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    if abs(matrix[0, 1]) > abs(matrix[0, 0]):  # a quarter turn swaps the axes
-        image, matrix = cv2.transpose(image), matrix[::-1]
-    if matrix[0, 0] < 0:
-        image = cv2.flip(image, 1)
-    if matrix[1, 1] < 0:
-        image = cv2.flip(image, 0)
-    return image

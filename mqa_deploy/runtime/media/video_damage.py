@@ -1,6 +1,5 @@
 """Noticing that a video has lost frames. FFmpeg passes over most damage, and ends a cut file, without an error."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ DURATION_SLACK_SECONDS = 0.1
 SEAM_PACKETS = 2
 # An MPEG transport stream is a row of equal blocks, each with the byte "G" at one place: (block size, place).
 TRANSPORT_LAYOUTS = ((188, 0), (192, 4), (204, 0))
+BLOCKS_PER_READ = 8192
 
 
 def states_its_length(container: Any, stream: Any) -> bool:
@@ -24,7 +24,9 @@ class DamageWatch:
     """Follows one pass over a file's packets, those of other tracks included."""
 
     def __init__(self, container: Any, stream: Any, fps: float) -> None:
-        self._container, self._stream, self._frame_seconds = container, stream, 1 / fps
+        self._container = container
+        self._stream = stream
+        self._frame_seconds = 1 / fps
         self._first_damage: float | None = None
         self._video_packets = 0
         self._flagged_packet: int | None = None
@@ -50,7 +52,7 @@ class DamageWatch:
             return
         tick = float(packet.time_base)
         start = stamp * tick
-        end = start + ((packet.duration or 0) * tick or self._frame_seconds)
+        end = start + (packet.duration * tick if packet.duration else self._frame_seconds)
         self._file_end = max(self._file_end, end)
         if is_video:
             self._follow_video(start, end)
@@ -68,6 +70,7 @@ class DamageWatch:
         return ""
 
     def _follow_position(self, packet: Any) -> None:
+        """Notes the largest gap in the file, in bytes, between two packets since the last video packet."""
         if packet.pos is None:
             return
         if packet.pos != self._position:  # several short audio packets can share one position
@@ -94,7 +97,8 @@ class DamageWatch:
             self._video_start = start
         elif self._is_tightly_packed and self._skipped_bytes > MAX_HEADER_BYTES and self._is_after_a_pause(start):
             self.note_damage()
-        self._video_end, self._skipped_bytes = max(self._video_end, end), 0
+        self._video_end = max(self._video_end, end)
+        self._skipped_bytes = 0
 
     def _is_after_a_pause(self, start: float) -> bool:
         return start - self._video_end > self._frame_seconds / 2
@@ -106,8 +110,12 @@ class DamageWatch:
         if not stream.frames:
             return container.duration / 1e6 - self._file_end > self._frame_seconds + DURATION_SLACK_SECONDS
         # The count alone proves nothing: it includes frames that an MP4's edit list cuts, and an AVI's empty ones.
-        ticks = stream.frames if container.format.name == "avi" else (stream.start_time or 0) + (stream.duration or 0)
-        return self._video_packets < stream.frames and self._is_after_a_pause(float(ticks * stream.time_base))
+        if self._video_packets >= stream.frames:
+            return False
+        end_tick = (stream.start_time or 0) + (stream.duration or 0)
+        if container.format.name == "avi":  # each of its frames lasts one tick
+            end_tick = stream.frames
+        return self._is_after_a_pause(float(end_tick * stream.time_base))
 
 
 def _has_broken_blocks(source: str) -> bool:
@@ -118,8 +126,14 @@ def _has_broken_blocks(source: str) -> bool:
     with path.open("rb") as file:
         head = file.read(2048)
         for size, place in TRANSPORT_LAYOUTS:
-            if set(head[place::size]) == set(b"G"):
+            if _are_marked(head, size, place):
                 file.seek(0)
-                chunks = iter(partial(file.read, size * 8192), b"")
-                return any(len(chunk) % size or chunk[place::size].strip(b"G") for chunk in chunks)
+                while chunk := file.read(size * BLOCKS_PER_READ):
+                    if len(chunk) % size != 0 or not _are_marked(chunk, size, place):
+                        return True
+                return False
     return False
+
+
+def _are_marked(blocks: bytes, size: int, place: int) -> bool:
+    return set(blocks[place::size]) == set(b"G")
