@@ -77,7 +77,7 @@ def _stop_on_signals() -> None:
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if number and signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice to ignore it stands
             signal.signal(number, stop)
 
 

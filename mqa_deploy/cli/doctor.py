@@ -28,8 +28,9 @@ def doctor(
     if test:
         _test(optional_word(device))
         return
-    for one in (one for one in findings if not one.works):
-        say(f"{one.ability}: {one.fix}")
+    for finding in findings:
+        if not finding.works:
+            say(f"{finding.ability}: {finding.fix}")
 
 
 def _test(device: str | None) -> None:
@@ -57,7 +58,7 @@ def _test(device: str | None) -> None:
 
 
 def _without_paths(text: str) -> str:
-    """The report is meant to be shared, and a home folder's name is its user's."""
+    """The report is meant to be shared, and a home folder gives away its user's name."""
     for folder, label in ((tempfile.gettempdir(), "$TMPDIR"), (str(Path.home()), "~")):
         text = text.replace(f"{folder}/", f"{label}/")
     return text

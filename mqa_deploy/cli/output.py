@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from mqa_deploy.core.progress import Progress
@@ -14,13 +14,13 @@ LOG_EVERY_SECONDS = 5
 
 
 def printable(text: object) -> str:
-    """Without control characters, with which a class name or a file name could drive the terminal."""
+    """The text without control characters, with which a class name or a file name could drive the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", str(text))
 
 
-def say(text: object = "", end: str = "\n") -> None:
+def say(text: object = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def complain(text: str, label: str = "Error") -> None:
@@ -28,7 +28,7 @@ def complain(text: str, label: str = "Error") -> None:
 
 
 def remark(text: str) -> None:
-    """To standard error. If nobody reads that any more, the work still goes on."""
+    """Print to standard error. If nobody reads that any more, the work still goes on."""
     with suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)
 
@@ -54,28 +54,35 @@ def json_line(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False)
 
 
+def progress() -> AbstractContextManager[Progress]:
+    """A spinner on a terminal, and plain lines in a log."""
+    return _spinner() if sys.stderr.isatty() else nullcontext(_ProgressLog())
+
+
 @contextmanager
-def progress() -> Iterator[Progress]:
-    """A spinner on a terminal. In a log, each new step, and a long one again every few seconds."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress as Display
-        from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+def _spinner() -> Iterator[Progress]:
+    from rich.console import Console
+    from rich.progress import Progress as Display
+    from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
-        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        with Display(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
-        ) as shown:
-            task = shown.add_task("Starting")
-            yield lambda step: shown.update(task, description=printable(step))
-        return
-    last_kind, last_time = "", 0.0
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    display = Display(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty())
+    with display:
+        task = display.add_task("Starting")
+        yield lambda step: display.update(task, description=printable(step))
 
-    def log(step: str) -> None:
-        nonlocal last_kind, last_time
-        kind = re.sub(r"\d+|:.*", "", step)
-        if kind != last_kind or time.monotonic() - last_time > LOG_EVERY_SECONDS:
-            last_kind, last_time = kind, time.monotonic()
+
+class _ProgressLog:
+    """Prints each new step. A step that only counts on, as from "image 7" to "image 8", is shown every few seconds."""
+
+    def __init__(self) -> None:
+        self._last_heading = ""
+        self._last_time = 0.0
+
+    def __call__(self, step: str) -> None:
+        heading = re.sub(r"\d+|:.*", "", step)  # without its numbers, and without the details after a colon
+        now = time.monotonic()
+        if heading != self._last_heading or now - self._last_time > LOG_EVERY_SECONDS:
+            self._last_heading = heading
+            self._last_time = now
             remark(step)
-
-    yield log

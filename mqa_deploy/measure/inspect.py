@@ -34,6 +34,7 @@ def _facts(path: Path, code: Sequence[PathLike]) -> dict[str, Any]:
 
 def _from_manifest(manifest: Manifest) -> dict[str, Any]:
     build = {key: value for key, value in asdict(manifest.build).items() if value}
+    attention = list(build.pop("attention", ()))
     return {
         "task": manifest.task,
         "head": manifest.head,
@@ -43,7 +44,7 @@ def _from_manifest(manifest: Manifest) -> dict[str, Any]:
         "strides": list(manifest.strides),
         "names": list(manifest.names),
         "source": manifest.source,
-        "attention": list(build.pop("attention", ())),
+        "attention": attention,
         "build": build,
     }
 
@@ -78,9 +79,10 @@ def _onnx(path: Path) -> dict[str, Any]:
 
     model = load_onnx(path)
     manifest = read_manifest(model, path)
+    stated = _from_manifest(manifest) if manifest else {"metadata": metadata_of(model)}
     return {
         "kind": "onnx",
-        **(_from_manifest(manifest) if manifest else {"metadata": metadata_of(model)}),
+        **stated,
         "opset": opset_of(model),
         "inputs": [onnx.helper.printable_value_info(value).lstrip("%") for value in model.graph.input],
         "outputs": [onnx.helper.printable_value_info(value).lstrip("%") for value in model.graph.output],
