@@ -69,14 +69,14 @@ def test_a_list_is_read_from_its_own_folder_before_the_working_one(make, line):
     assert objects("set/list.txt") == {"a.png": ["bee"]}
 
 
-def test_a_list_may_start_from_the_yamls_root_and_counts_a_image_once(make):
+def test_a_list_may_start_from_the_yamls_root_and_counts_an_image_once(make):
     make("set/images/a.png", "set/labels/a.txt")
     make("set/lists/val.txt", text="images/a.png\nimages/../images/a.png\n")
     make("set/d.yaml", text="path: ~\nval: [lists/val.txt, images]\n")
     assert len(load_dataset("set/d.yaml").images) == 1
 
 
-def test_a_image_missing_from_a_list_is_not_borrowed_from_elsewhere(make):
+def test_an_image_missing_from_a_list_is_not_borrowed_from_elsewhere(make):
     make("set/images/a.png", "images/a.png", "images/b.png")
     make("set/list.txt", text="images/a.png\nimages/b.png\n")
     with pytest.raises(DeployError, match=r"set/images/b\.png does not exist"):
@@ -168,7 +168,7 @@ def test_label_files_are_found_in_other_spellings(make, image, label):
     assert list(objects(".").values()) == [["bee"]]
 
 
-def test_a_image_does_not_take_the_labels_of_its_namesake(make):
+def test_an_image_does_not_take_the_labels_of_its_namesake(make):
     make("images/a.png", "images/A.png", "labels/a.txt")
     with pytest.warns(UserWarning, match="1 of 2 images have no label file"):
         assert objects("images") == {"A.png": [], "a.png": ["bee"]}
