@@ -17,6 +17,8 @@ from mqa_deploy.demo import ONNX
 from mqa_deploy.jobs.predict import predict
 from mqa_deploy.jobs.predict.ray_cluster import private_ray
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cluster():

@@ -8,6 +8,9 @@ import sys
 
 import pytest
 
+from mqa_deploy.core.telemetry import SWITCHES
+from mqa_deploy.demo import ONNX
+
 CI_MARKERS = ("CI", "GITHUB_ACTIONS", "PYTEST_CURRENT_TEST", "PYTEST_VERSION")
 COMMANDS = """
 import sys
@@ -23,8 +26,6 @@ for line in sys.stdin:
 
 def traced(folder, script, text=""):
     """Runs as on a new user's machine, and returns the system calls that reach for an IP address."""
-    from mqa_deploy.core.telemetry import SWITCHES
-
     if not shutil.which("strace"):
         pytest.skip("needs strace")
     (folder / ".config").mkdir()
@@ -49,6 +50,11 @@ def test_the_watch_sees_a_connection(tmp_path):
     assert traced(tmp_path, script)
 
 
+def test_predict_does_not_use_the_network(images, tmp_path):
+    assert traced(tmp_path, COMMANDS, f"predict {ONNX} {images[0]} --save out") == []
+
+
+@pytest.mark.slow
 def test_no_command_uses_the_network(checkpoint, data_yaml, images, tmp_path):
     commands = f"""graft {checkpoint} --at p3 -o g.pt
     train g.pt --data {data_yaml} --epochs 1 imgsz=64 fraction=0.25 project={tmp_path} name=run
@@ -62,6 +68,7 @@ def test_no_command_uses_the_network(checkpoint, data_yaml, images, tmp_path):
     assert traced(tmp_path, COMMANDS, commands) == []
 
 
+@pytest.mark.slow
 def test_a_local_ray_stays_on_loopback(cpu_engine, images, tmp_path):
     calls = traced(tmp_path, COMMANDS, f"predict {cpu_engine} {images[0].parent} --ray --save out")
     assert calls and [call for call in calls if not re.search(r'"(::ffff:)?127\.[\d.]+"|"::1"', call)] == []

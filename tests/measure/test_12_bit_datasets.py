@@ -34,11 +34,11 @@ def yaml_with_bits(deep_yaml):
     return path
 
 
-def test_val(cli, onnx_file, data_yaml, deep_yaml, yaml_with_bits):
-    expected = cli("val", onnx_file, "--data", data_yaml).stdout
-    assert cli("val", onnx_file, "--data", deep_yaml, "--bits", 12).stdout == expected
-    assert cli("val", onnx_file, "--data", yaml_with_bits).stdout == expected
-    assert "--bits" in cli("val", onnx_file, "--data", deep_yaml, status=1).stderr
+def test_val(command, onnx_file, data_yaml, deep_yaml, yaml_with_bits):
+    expected = command("val", onnx_file, "--data", data_yaml).stdout
+    assert command("val", onnx_file, "--data", deep_yaml, "--bits", 12).stdout == expected
+    assert command("val", onnx_file, "--data", yaml_with_bits).stdout == expected
+    assert "--bits" in command("val", onnx_file, "--data", deep_yaml, status=1).stderr
 
 
 def test_verify(onnx_file, cpu_engine, data_yaml, deep_yaml):
@@ -49,6 +49,7 @@ def test_verify(onnx_file, cpu_engine, data_yaml, deep_yaml):
     assert found.agreement.expected == expected.agreement.expected > 0 and not found.failures
 
 
+@pytest.mark.slow
 def test_int8(onnx_file, deep_yaml, data_yaml, tmp_path):
     built = build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=deep_yaml, bits=12)
     assert not verify([onnx_file, built.path], data_yaml)[0].failures

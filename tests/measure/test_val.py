@@ -84,10 +84,10 @@ def test_val_writes_no_report_over_an_input(onnx_file, root):
         val(onnx_file, root, json_file=root / "images" / "0000.jpg")
 
 
-def test_the_command_reports_the_cap_and_the_damage(cli, onnx_file, root, tmp_path):
+def test_the_command_reports_the_cap_and_the_damage(cli, command, onnx_file, root, tmp_path):
     (root / "images" / "0005.jpg").write_bytes(b"\xff\xd8\xff")
     done = cli("val", onnx_file, "--data", root, "--max-det", 1, "--json", "val.json")
     assert "23 of them reached the cap of 1" in done.stdout and "0005.jpg is damaged" in done.stderr
     report = json.loads((tmp_path / "val.json").read_text())
     assert (report["max_det"], report["capped_images"], len(report["unreadable"])) == (1, 23, 1)
-    assert "only a data YAML" in cli("val", onnx_file, "--data", root, "--split", "test", status=1).stderr
+    assert "only a data YAML" in command("val", onnx_file, "--data", root, "--split", "test", status=1).stderr

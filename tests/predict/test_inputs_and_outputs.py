@@ -124,7 +124,9 @@ def test_a_frame_of_another_size_is_fitted_and_keeps_its_colour(tmp_path):
     assert np.abs(fitted[:, 66:94].astype(int) - colour).max() < 8
 
 
-@pytest.mark.parametrize("missing_bytes", [50, 3000, 30_000])
+@pytest.mark.parametrize(
+    "missing_bytes", [3000, pytest.param(50, marks=pytest.mark.slow), pytest.param(30_000, marks=pytest.mark.slow)]
+)
 def test_a_video_that_fills_the_disk_plays_to_its_last_whole_fragment(tmp_path, missing_bytes):
     script = """
 import pathlib, sys

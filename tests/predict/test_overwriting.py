@@ -111,9 +111,9 @@ def card(tmp_path):
 
 
 @pytest.mark.parametrize("change", ["another image", "gone", "resumed with both", "resumed with a twin number"])
-def test_the_results_of_images_that_the_source_no_longer_holds_are_kept(cli, card, tmp_path, change):
-    command = ["predict", ONNX, "card", "--save", "kept", "--format", "json,coco"]
-    cli(*command)
+def test_the_results_of_images_that_the_source_no_longer_holds_are_kept(predict, card, tmp_path, change):
+    command = ["card", "--save", "kept", "--format", "json,coco"]
+    predict(*command)
     before = {path: path.read_bytes() for path in (tmp_path / "kept").rglob("*.j*")}
     if change in ("another image", "resumed with both"):
         (card / "a/1.jpg").write_bytes((card / "c.jpg").read_bytes())
@@ -121,6 +121,8 @@ def test_the_results_of_images_that_the_source_no_longer_holds_are_kept(cli, car
         (card / "b/2.jpg").unlink()
     if change == "resumed with a twin number":
         (card / "b").rename(card / "d")
-    assert "another --save folder" in cli(*command, *["--resume"] * ("resumed" in change), status=1).stderr
+    resume = ["--resume"] if "resumed" in change else []
+    with pytest.raises(DeployError, match="another --save folder"):
+        predict(*command, *resume)
     assert {path: path.read_bytes() for path in before} == before
-    cli(*command, "--overwrite")
+    predict(*command, "--overwrite")

@@ -34,7 +34,9 @@ def make_input(kind):
 def start(*arguments, **options):
     """The pipe holds few results, so the job cannot end before the test has stopped it."""
     command = [sys.executable, "-m", "mqa_deploy", "predict", ONNX, *arguments, "--save", "out", "--json"]
-    return subprocess.Popen(command, stdout=-1, stderr=-1, bufsize=0, pipesize=4096, **options)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0, pipesize=4096, **options
+    )
 
 
 def saved_records(kind):
@@ -66,8 +68,19 @@ def assert_same_files(folder, reference):
             assert found[name] == wanted[name], name
 
 
-@pytest.mark.parametrize("kind", ["images", "video"])
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL", "closed pipe"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop"),
+    [
+        ("images", "SIGKILL"),
+        ("video", "SIGTERM"),
+        *(slow("images", stop) for stop in ("SIGINT", "SIGTERM", "SIGHUP", "closed pipe")),
+        *(slow("video", stop) for stop in ("SIGINT", "SIGHUP", "SIGKILL", "closed pipe")),
+    ],
+)
 def test_a_stopped_job_keeps_its_results_and_resumes(predict, kind, stop):
     source = make_input(kind)
     # A shell's background job inherits "ignore" for SIGINT.
@@ -88,7 +101,7 @@ def test_a_stopped_job_keeps_its_results_and_resumes(predict, kind, stop):
     assert_resumes(predict, source, len(records), redone=1)
 
 
-@pytest.mark.parametrize(("kind", "limit"), [("images", 15_000), ("video", 12_000), ("video", 25_000)])
+@pytest.mark.parametrize(("kind", "limit"), [("images", 15_000), slow("video", 12_000), slow("video", 25_000)])
 def test_a_full_disk_keeps_the_results(predict, kind, limit):
     source = make_input(kind)
     with start(
@@ -101,7 +114,8 @@ def test_a_full_disk_keeps_the_results(predict, kind, limit):
     assert_resumes(predict, source, len(saved_records(kind)))
 
 
-def test_a_stop_after_any_write_can_be_resumed(predict, monkeypatch):
+@pytest.mark.parametrize("stops", [range(1, 40, 8), slow(range(1, 40))], ids=["some writes", "every write"])
+def test_a_stop_after_any_write_can_be_resumed(predict, monkeypatch, stops):
     put("in/a.png")
     pages = [Image.fromarray(frame_number(index)) for index in (10, 20)]
     pages[0].save("in/b.tif", save_all=True, append_images=pages[1:])
@@ -115,12 +129,13 @@ def test_a_stop_after_any_write_can_be_resumed(predict, monkeypatch):
     def append_and_stop(self, data):
         nonlocal writes_left
         append(self, data)
-        writes_left -= bool(data)
-        if data and writes_left == 0:
-            raise KeyboardInterrupt
+        if data:
+            writes_left -= 1
+            if writes_left == 0:
+                raise KeyboardInterrupt
 
     monkeypatch.setattr(JsonLines, "_append", append_and_stop)
-    for writes in range(1, 40):
+    for writes in stops:
         writes_left = writes
         predict("in", *FORMATS, "--save", f"out{writes}", status=130)
         for path in Path(f"out{writes}").glob("*.json"):
