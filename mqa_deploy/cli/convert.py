@@ -160,7 +160,7 @@ def build_engine(
             save_onnx=save_onnx,
             progress=step,
         )
-    _report_engine(built, max_drop if int8 else None)
+    _report_engine(built)
 
 
 def _chosen_precision(fp32: bool, fp16: bool, int8: bool) -> str | None:
@@ -191,10 +191,10 @@ def quantize(
     with progress() as step:
         built = build.quantize(model, data, output, max_drop=max_drop, bits=bits, code=code or (), progress=step)
     say(f"Wrote {built.path}. On the device, run: mqa-deploy build-engine {built.path.name}")
-    _report_int8(built.manifest.build.int8, max_drop)
+    _report_int8(built.manifest.build.int8)
 
 
-def _report_engine(built: "Built", max_drop: float | None) -> None:
+def _report_engine(built: "Built") -> None:
     record = built.manifest.build
     say(f"Wrote {built.path}: {built.manifest.precision}, built with {record.library}.")
     for detail in built.details:
@@ -204,7 +204,7 @@ def _report_engine(built: "Built", max_drop: float | None) -> None:
             table(detail.header, detail.rows)
     if record.fp32_nodes:
         say(f"{len(record.fp32_nodes)} node(s) stay in fp32, starting with {record.fp32_nodes[0]}.")
-    _report_int8(record.int8, max_drop)
+    _report_int8(record.int8)
     if built.error is not None:
         say_engine_match(built.error, built.manifest.precision, built.was_run)
     if not built.was_run:
@@ -214,7 +214,7 @@ def _report_engine(built: "Built", max_drop: float | None) -> None:
         say(f"A 1280x720 frame takes {times}.")
 
 
-def _report_int8(record: Int8Record | None, max_drop: float | None) -> None:
+def _report_int8(record: Int8Record | None) -> None:
     if record is None:
         return
     say(f"{record.share:.0%} of the convolution arithmetic is INT8, calibrated on {record.calibration_images} images.")
@@ -226,7 +226,12 @@ def _report_int8(record: Int8Record | None, max_drop: float | None) -> None:
         estimated = f"{figures.estimated_drop:.2f}"
         rows.append((f"{figures.images} {name}", estimated, on_labels, f"{figures.drift:.3f}", f"{figures.recall:.1%}"))
     table(("Judged on", "mAP lost, estimated", "mAP lost on the labels", "Score drift", "Recall of FP32"), rows)
-    say_int8_limits(max_drop)
+    if record.max_drop is not None:
+        say_int8_limits(record.max_drop)
+    if record.narrow_images:
+        say(
+            "The calibration images are much alike, so made-up ones were added. More varied ones would be more precise."
+        )
 
 
 COMMANDS = (export, optimize, build_engine, quantize)

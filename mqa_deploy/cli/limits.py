@@ -21,20 +21,13 @@ def say_engine_match(error: float, precision: str, was_run: bool) -> None:
     say(f"{subject} matches the ONNX: largest error {error:.2%} (limit {ALLOWED_ERROR[precision]:.1%}).")
 
 
-def say_int8_limits(max_drop: float | None) -> None:
-    """`max_drop` is None for a graph that `quantize` made earlier, since its file does not record the option."""
-    from mqa_deploy.build.precision.int8.gate import MIN_RECALL
-    from mqa_deploy.runtime.tasks.agreement import MAX_DRIFT
+def say_int8_limits(max_drop: float) -> None:
+    from mqa_deploy.build.precision.int8.gate import GateLimits
 
-    title = "Limits"
-    if max_drop is None:
-        title = "Limits, unless quantize was given another --max-drop"
-        max_drop = 1.0
-    slack = max(max_drop, 1)  # the gate widens its other limits along with --max-drop
-    min_recall = max(1 - (1 - MIN_RECALL) * slack, 0)
+    limits = GateLimits.for_max_drop(max_drop)
     say(
-        f"{title}: mAP lost {max_drop:.2f} (on the labels, plus twice the +- figure), "
-        f"score drift {MAX_DRIFT * slack:.3f}, recall {min_recall:.1%}."
+        f"Limits: mAP lost {limits.drop:.2f} (on the labels, plus twice the +- figure), "
+        f"score drift {limits.drift:.3f}, recall {limits.recall:.1%}."
     )
 
 

@@ -44,6 +44,8 @@ class Int8Record:
     """By the name of each set of images. HELD_OUT is always there."""
     narrow_images: bool = False
     """Whether the calibration images were so alike that made-up ones were added."""
+    max_drop: float | None = None
+    """The mAP points that the gate allowed. Version 1 files do not say."""
 
 
 @dataclass(frozen=True)

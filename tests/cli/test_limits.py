@@ -30,7 +30,9 @@ def test_build_engine_and_verify(command, images):
 @pytest.mark.parametrize("max_drop", [0.5, 1, 3])
 def test_the_int8_table_names_the_limits_that_the_gate_applies(command, monkeypatch, max_drop):
     perfect = GateFigures(images=24, estimated_drop=0, labelled_drop=None, labelled_error=0, drift=0, recall=1)
-    manifest = read_manifest(onnx.load(ONNX)).with_build(int8=Int8Record(0.9, 64, (), {HELD_OUT: perfect}))
+    manifest = read_manifest(onnx.load(ONNX)).with_build(
+        int8=Int8Record(0.9, 64, (), {HELD_OUT: perfect}, max_drop=max_drop)
+    )
     monkeypatch.setattr("mqa_deploy.build.quantize", lambda *_, **__: Built(Path("m.int8.onnx"), manifest))
     output = command("quantize", ONNX, "--data", "images", "--max-drop", max_drop).stdout
     limits = re.search(r"Limits: mAP lost ([\d.]+) .* score drift ([\d.]+), recall ([\d.]+)%", output)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from mqa_deploy.runtime import Detections, Detector
 from mqa_deploy.runtime.tasks.agreement import MAX_DRIFT, Tolerance, agree, pairwise_iou
 from mqa_deploy.runtime.tasks.base import Task
 from mqa_deploy.runtime.tasks.coco_scores import score
-from mqa_deploy.runtime.tasks.symptoms import NOISE
+from mqa_deploy.runtime.tasks.symptoms import NOISE, Noise
 from mqa_deploy.runtime.tasks.truth import Truth
 
 WORKING_CONF = 0.25
@@ -26,6 +27,19 @@ DRAWN_IMAGES = 1024
 LABEL_JITTER = 0.032
 
 
+class GateLimits(NamedTuple):
+    drop: float
+    drift: float
+    recall: float
+    noise: Noise
+
+    @classmethod
+    def for_max_drop(cls, max_drop: float) -> "GateLimits":
+        """A `max_drop` above 1 widens the other limits in proportion."""
+        slack = max(max_drop, 1)
+        return cls(max_drop, MAX_DRIFT * slack, max(1 - (1 - MIN_RECALL) * slack, 0), NOISE["int8"].times(slack))
+
+
 @dataclass(frozen=True)
 class GateVerdict:
     figures: GateFigures
@@ -33,16 +47,14 @@ class GateVerdict:
     """Faults of one class, size or direction, which the means above would hide."""
 
     def failures(self, max_drop: float) -> list[str]:
-        """A larger `max_drop` widens the limits on drift and recall in proportion."""
-        figures, slack = self.figures, max(max_drop, 1)
+        figures, limits = self.figures, GateLimits.for_max_drop(max_drop)
         failures = []
         if figures.estimated_drop > max_drop:
             failures.append(f"an estimated {figures.estimated_drop:.2f} mAP is lost (limit: {max_drop:g})")
-        if figures.drift > MAX_DRIFT * slack:
-            failures.append(f"scores drift by {figures.drift:.3f} (limit: {MAX_DRIFT * slack:.3f})")
-        least_recall = 1 - (1 - MIN_RECALL) * slack
-        if figures.recall < least_recall:
-            failures.append(f"only {figures.recall:.0%} of FP32's detections are found (limit: {least_recall:.0%})")
+        if figures.drift > limits.drift:
+            failures.append(f"scores drift by {figures.drift:.3f} (limit: {limits.drift:.3f})")
+        if figures.recall < limits.recall:
+            failures.append(f"only {figures.recall:.0%} of FP32's detections are found (limit: {limits.recall:.0%})")
         if figures.labelled_drop is not None and figures.labelled_drop - 2 * figures.labelled_error > max_drop:
             failures.append(f"{figures.labelled_drop:.2f} mAP is lost on the labels (limit: {max_drop:g})")
         return failures + self.symptoms
@@ -79,7 +91,7 @@ class Gate:
             _labelled_drop(candidate.task, self._expected, found, self._truths) if self._truths else (None, 0.0)
         )
         estimate = self._drawn_map - self._score_on_drawn(found)
-        noise = NOISE["int8"].times(max(max_drop, 1))
+        noise = GateLimits.for_max_drop(max_drop).noise
         symptoms = candidate.task.symptoms(_likely(self._expected), _likely(found), noise, WORKING_CONF)
         drift, _ = agreement.drift(WORKING_CONF)
         return GateVerdict(GateFigures(len(found), estimate, drop, error, drift, recall), symptoms)

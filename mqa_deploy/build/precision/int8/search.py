@@ -91,10 +91,15 @@ def quantise_with_gate(
                 verdicts = {name: gate.judge(candidate, calibration.max_drop) for name, gate in gates.items()}
             failures = _failures(verdicts, calibration.max_drop)
             if not failures:
-                in_float = tuple(name for site in quantiser.sites if site not in sites for name in site.convs)
-                figures = {name: verdict.figures for name, verdict in verdicts.items()}
-                count = len(to_calibrate_on.images)
-                return Quantised(quantised, Int8Record(share, count, in_float, figures, quantiser.had_narrow_images))
+                record = Int8Record(
+                    share=share,
+                    calibration_images=len(to_calibrate_on.images),
+                    float_convs=tuple(name for site in quantiser.sites if site not in sites for name in site.convs),
+                    judged_on={name: verdict.figures for name, verdict in verdicts.items()},
+                    narrow_images=quantiser.had_narrow_images,
+                    max_drop=calibration.max_drop,
+                )
+                return Quantised(quantised, record)
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
         f"(--max-drop {calibration.max_drop:g}). No engine was written. "
