@@ -36,9 +36,24 @@ def reset_head(detect: Any) -> None:
 @contextmanager
 def returning_every_anchor(detect: Any, head: Head) -> Iterator[None]:
     """Select one head, and skip its top-k, which is the runtime's job."""
+    _allow_selecting_a_head(type(detect))
     detect.end2end = head == "nms-free"
     with replaced(detect, "postprocess", lambda every_anchor: every_anchor):
         yield
+
+
+def _allow_selecting_a_head(detect_class: Any) -> None:
+    """In the first releases of 8.4, `end2end` only reports whether there is an NMS-free head."""
+    original = getattr(detect_class, "end2end", None)
+    if isinstance(original, property) and original.fset is None:
+
+        def is_selected(detect: Any) -> bool:
+            return vars(detect).get("_end2end", original.__get__(detect))
+
+        def select(detect: Any, value: bool) -> None:
+            vars(detect)["_end2end"] = value
+
+        detect_class.end2end = property(is_selected, select)
 
 
 def without_box_decoding(detect: Any) -> AbstractContextManager[None]:
