@@ -22,4 +22,4 @@ class TensorRTOptions:
 def refuse_tensorrt_options(options: TensorRTOptions) -> None:
     """The `check_options` of every other target."""
     if options != TensorRTOptions():
-        raise DeployError("--sm, --profile, --workspace, --timing-cache and --dla are for --target tensorrt only.")
+        raise DeployError("--sm, --profile, --workspace, --timing-cache and --dla are for TensorRT only.")

@@ -44,7 +44,7 @@ def test_a_real_fp16_engine(rtx, onnx_file, tmp_path):
     # Both window blocks. The demo's PSA has a single head, which TensorRT-RTX does not fuse.
     assert [sum(kernel.is_attention for kernel in profile) for profile in built.kernels] == [2, 2]
     assert output.read_bytes()[1:4] == b"trt"  # a plain plan, with nothing in front
-    assert json.loads((tmp_path / "模型.engine.json").read_bytes())["build"]["module"] == "tensorrt_rtx"
+    assert json.loads((tmp_path / "模型.engine.json").read_bytes())["build"]["engine"]["module"] == "tensorrt_rtx"
     nodes = onnx.load(graph).graph.node
     assert [node.op_type for node in nodes if "images" in node.input] == ["Cast"]  # TensorRT's rule for uint8
     again = build_engine(graph, tmp_path / "again.engine", tensorrt=SM86)

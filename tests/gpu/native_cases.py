@@ -5,6 +5,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import cuda.bindings
@@ -22,6 +23,7 @@ from mqa_deploy.demo.shapes import draw_scene
 from mqa_deploy.doctor import checks
 from mqa_deploy.doctor import machine as machine_facts
 from mqa_deploy.measure.profile import profile
+from mqa_deploy.runtime.backends import DeviceOptions, open_backend
 from mqa_deploy.runtime.backends.cuda.driver import no_other_capture
 from tests.support.gpu import Machine, bindings
 from tests.support.gpu.tensorrt_runtime import recall
@@ -63,7 +65,7 @@ def test_fp16_is_built_and_serves_threads_streams_and_gpu_frames(plug_in, machin
             assert len(other.submit(detect, SCENE).result()) == len(Detector(ONNX)(SCENE)) > 0
         assert profile(detect.backend, SCENE).blocks == {"model.0": 0.5}
     for check in (checks.stream, checks.gpu_frames):
-        check(checks.Subject(built.path, fast=True))
+        check(checks.Subject(partial(open_backend, built.path, DeviceOptions()), open_reference=None))
     machine_facts.describe_machine()
     # So no call of ours escapes the real bindings' conversion of its arguments.
     sources = Path(inspect.getfile(mqa_deploy)).parent.rglob("*.py")

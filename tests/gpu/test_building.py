@@ -63,7 +63,7 @@ def test_the_chain_on_the_shared_checkpoint(plug_in, shared, cli, tmp_path):
     checkpoints, images = shared / "checkpoints", sorted((shared / "data/coco/images/val").iterdir())[:12]
     cli("export", checkpoints / "yolo26n-mqa.pt", "--code", checkpoints / "user_blocks.py", "-o", "m.onnx")
     assert "The engine was run and matches" in cli("build-engine", "--fp16").stdout
-    record = json.loads((tmp_path / "m.engine.json").read_text())["build"]
+    record = json.loads((tmp_path / "m.engine.json").read_text())["build"]["engine"]
     assert record["kernels"][0] <= 130 and record["fused_attentions"] == 4
     lines = cli("predict", "m.engine", *images, "--json").stdout.splitlines()
     assert len(lines) == len(images) and sum(len(json.loads(line)["detections"]) for line in lines) > 20

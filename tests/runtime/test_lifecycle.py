@@ -7,10 +7,12 @@ from contextlib import suppress
 from unittest.mock import Mock
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 from mqa_deploy import DeployError, Detector
+from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.demo import ONNX
 from mqa_deploy.runtime.media.images import load_image
 from mqa_deploy.targets.cpu.run import OpenVinoRunner
@@ -103,5 +105,5 @@ def test_two_threads_never_ask_openvino_for_their_first_arrays_together():
 
     compiled.create_infer_request().get_input_tensor = get_input_tensor
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(OpenVinoRunner, [None] * 2, [compiled] * 2))
+        list(pool.map(OpenVinoRunner, [read_manifest(onnx.load(ONNX))] * 2, [compiled] * 2))
     assert not met
