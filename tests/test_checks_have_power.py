@@ -87,6 +87,18 @@ def test_one_still_object_in_many_frames_counts_once():
     assert "11 of 11 detections are wider" in DETECT.compare(frames(0), frames(0.7), "int8")[1][0]
 
 
+@pytest.mark.parametrize(("drift", "count", "passes"), [(0.046, 25, True), (0.046, 1000, False), (0.075, 25, False)])
+def test_score_drift_is_judged_with_the_number_of_detections_in_mind(drift, count, passes):
+    """A sound NMS-free INT8 engine drifts by 0.03 in all, and by up to 0.046 on 25 detections."""
+
+    def frames(change):
+        box, names = np.float32([[10, 10, 50, 50]]), ("a",)
+        scores = 0.6 + change * np.resize([1, -1], count)
+        return [Detections(box, np.float32([score]), np.array([0]), names, (360, 640)) for score in scores]
+
+    assert (DETECT.compare(frames(0), frames(drift), "int8")[1] == []) == passes
+
+
 def test_the_gate_fails_every_defect(onnx_file, engines, few_scenes, monkeypatch):
     gate, candidate = Gate(Detector(onnx_file), load_dataset(few_scenes)), Detector(engines["int8"])
     assert not gate.judge(candidate).failures(1.0)

@@ -11,6 +11,8 @@ from mqa_deploy.runtime.tasks.symptoms import most_by_chance
 USUAL_USE_OF_ALLOWANCE = 1 / 3
 # The mean of n changes of score strays by less than this, over the square root of n.
 DRIFT_BY_CHANCE = 0.2
+# What it strays from, in a sound model. The NMS-free head in INT8 measures 0.03.
+USUAL_DRIFT = {"half": 0.0, "int8": 0.03}
 
 
 def compare_overall(
@@ -25,7 +27,7 @@ def compare_overall(
     else:  # among a handful of detections, NMS may well decide a few differently
         by_chance = most_by_chance(count, tolerance.unmatched * USUAL_USE_OF_ALLOWANCE)
         allowed = max(math.ceil(tolerance.unmatched * count), by_chance)
-        allowed_drift = max(MAX_DRIFT, DRIFT_BY_CHANCE / math.sqrt(max(count, 1)))
+        allowed_drift = max(MAX_DRIFT, USUAL_DRIFT[precision] + DRIFT_BY_CHANCE / math.sqrt(max(count, 1)))
     missing, extra, drift = sum(map(len, agreement.missing)), sum(map(len, agreement.extra)), agreement.drift(conf)[0]
     if missing > allowed:
         failures.append(f"{missing} of {count} detections are missing or changed (limit: {allowed})")
