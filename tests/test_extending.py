@@ -73,3 +73,5 @@ def test_a_new_task_compares_scores_and_draws_in_its_own_way(width_model, onnx_f
 def test_a_task_of_a_later_release_is_refused(onnx_file, tmp_path):
     with pytest.raises(DeployError, match=r"task is 'width'.*Upgrade"):
         Detector(add_widths(onnx_file, tmp_path / "m.onnx"))
+    with pytest.raises(DeployError, match=r"task is 'width'.*Upgrade"):
+        build_engine(tmp_path / "m.onnx", target="cpu", progress=pytest.fail)

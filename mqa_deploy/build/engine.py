@@ -11,7 +11,7 @@ from mqa_deploy.build.report import Built
 from mqa_deploy.build.request import Request
 from mqa_deploy.build.source import as_onnx
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.files import PathLike, check_output
+from mqa_deploy.core.files import PathLike, check_output, existing_file
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import save_onnx as write_onnx
 from mqa_deploy.core.progress import Progress, silent
@@ -42,6 +42,7 @@ def build_engine(
     graph_path = Path(save_onnx).expanduser() if save_onnx else None
     _check_outputs([*chosen.files_of(path), graph_path, options.timing_cache], [source, *code, data])
     check_suffix(path, chosen.suffixes)
+    existing_file(source, "an ONNX file or a checkpoint")
     builder = chosen.module("build")
     builder.check_options(options)
 

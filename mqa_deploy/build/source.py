@@ -13,6 +13,7 @@ from mqa_deploy.core.onnx_files import load_onnx, read_manifest
 from mqa_deploy.core.progress import Progress, silent
 from mqa_deploy.core.targets import is_checkpoint, target_of
 from mqa_deploy.graph_opt.layouts.from_ultralytics import from_ultralytics
+from mqa_deploy.runtime.tasks import task_of
 
 
 def as_onnx(path: Path, code: Sequence[PathLike] = (), progress: Progress = silent) -> tuple[onnx.ModelProto, Manifest]:
@@ -29,4 +30,7 @@ def as_onnx(path: Path, code: Sequence[PathLike] = (), progress: Progress = sile
         raise DeployError(f"{path} is already an engine; expected the .onnx or the checkpoint that it was made from.")
     model = load_onnx(path)
     manifest = read_manifest(model, path)
-    return (model, manifest) if manifest else from_ultralytics(model, path)
+    if manifest is None:
+        return from_ultralytics(model, path)
+    task_of(manifest)  # refuses a task of a later release
+    return model, manifest

@@ -58,6 +58,12 @@ def test_an_fp32_engine_is_not_passed_off_as_fp16(rtx, onnx_file, tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
+def test_a_mistyped_name_is_reported_before_a_missing_library(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorrt_builder, "find_library", lambda _: None)
+    with pytest.raises(DeployError, match="does not exist"):
+        build_engine(tmp_path / "nope.onnx")
+
+
 @pytest.mark.parametrize(
     "block",
     [

@@ -53,6 +53,7 @@ class CpuEngine(NamedTuple):
                 if sum(member.file_size for member in archive.infolist()) > 4 << 30:
                     raise zipfile.BadZipFile("it unpacks to over 4 GiB")
                 manifest = manifest_from_json(archive.read(MANIFEST_MEMBER), path)
+                read_record(CpuRecord, manifest.build.engine, path)  # so that damage is reported with the name
                 return cls(manifest, archive.read(XML_MEMBER), archive.read(WEIGHTS_MEMBER))
         except (zipfile.BadZipFile, KeyError, OSError, EOFError) as error:
             raise DeployError(
