@@ -10,12 +10,10 @@ from types import ModuleType
 from mqa_deploy.core.errors import DeployError, brief
 
 EXTRA_FOR_MODULE = {
-    "av": "",  # part of every install
     "cuda": "cuda",
     "cv2": "opencv",
     "faster_coco_eval": "build",
     "matplotlib": "build",
-    "msgspec": "",
     "polygraphy": "build",
     "pyarrow": "ray",
     "onnx": "build",
@@ -29,6 +27,8 @@ EXTRA_FOR_MODULE = {
     "ultralytics": "export",
     "yaml": "build",
 }
+# Every install has these, unless its source was updated in place.
+REQUIRED_MODULES = ("av", "msgspec")
 BACKEND_MODULES = ("onnxruntime", "openvino", "tensorrt", "tensorrt_rtx")
 JETSON_RELEASE = Path("/etc/nv_tegra_release")
 FIRST_RELEASE_OF_JETPACK_7 = 38
@@ -36,15 +36,17 @@ FIRST_RELEASE_OF_JETPACK_7 = 38
 
 def install_command(*extras: str) -> str:
     """pip takes the extras from the installed mqa-deploy, whether that came from a checkout, a wheel or a git URL."""
-    names = ",".join(dict.fromkeys(_for_this_machine(extra) for extra in extras if extra))
-    return f'pip install "mqa-deploy[{names}]"' if names else "pip install mqa-deploy"
+    names = ",".join(dict.fromkeys(_for_this_machine(extra) for extra in extras))
+    return f'pip install "mqa-deploy[{names}]"'
 
 
 def explain_import_error(error: ImportError) -> DeployError:
     package = (error.name or "").partition(".")[0]
-    if package not in EXTRA_FOR_MODULE:
+    if package in REQUIRED_MODULES:
+        advice = f"Run: pip install {package}"
+    elif package not in EXTRA_FOR_MODULE:
         return DeployError(f"A library could not be imported: {brief(error)}")
-    if package == "cv2" and JETSON_RELEASE.is_file():
+    elif package == "cv2" and JETSON_RELEASE.is_file():
         advice = "Use JetPack's own: make the venv with --system-site-packages."
     else:
         advice = f"Run: {install_command(*_extras_for(package))}"

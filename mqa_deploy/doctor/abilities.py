@@ -34,7 +34,8 @@ class Ability(NamedTuple):
 def examine() -> list[Finding]:
     abilities = [
         Ability("Read images", partial(versions, "cv2"), ON_A_JETSON + install_command("opencv")),
-        Ability("Read videos", partial(versions, "av"), install_command("")),
+        Ability("Read videos", partial(versions, "av"), "pip install av"),
+        Ability("Read model files", partial(versions, "msgspec"), "pip install msgspec"),
         Ability("Export checkpoints", partial(versions, "torch", "ultralytics"), install_command("export")),
         Ability("Build engines", _build_tools, install_command("cpu")),
         Ability("Use a GPU", describe_gpu, f"Install the NVIDIA driver, and run: {install_command('cuda')}"),
