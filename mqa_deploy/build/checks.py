@@ -43,7 +43,7 @@ def outputs_of(model: onnx.ModelProto) -> Callable[[np.ndarray], Tensors]:
     return lambda images: run({INPUT: images})
 
 
-def compare(
+def require_match(
     infer: Callable[[np.ndarray], Tensors],
     reference: onnx.ModelProto,
     manifest: Manifest,

@@ -17,6 +17,10 @@ Canvas = tuple[int, int]
 """The (height, width) of the network's input, onto which an image is resized and padded."""
 
 
+Shape = tuple[int, int, int, int]
+"""The (batch, height, width, channels) of the network's input."""
+
+
 @dataclass(frozen=True)
 class Output:
     """One of the network's outputs: float32 [batch, anchors, width]. An anchor is one cell of one level of the head."""
@@ -96,7 +100,7 @@ class Manifest:
         heights, widths = (range(self.step, side + self.step, self.step) for side in self.imgsz)
         return ValidShapes(batches, heights, widths)
 
-    def canvases(self) -> list[Canvas]:
+    def automatic_canvases(self) -> list[Canvas]:
         """The valid canvases that the letterbox chooses by itself, largest first."""
         height, width = self.imgsz
         if self.fixed_canvas:
@@ -113,7 +117,7 @@ class Manifest:
                 "Export it again with --imgsz for another size."
             )
 
-    def input_shape(self, canvas: Canvas, batch: int = 1) -> tuple[int, int, int, int]:
+    def input_shape(self, canvas: Canvas, batch: int = 1) -> Shape:
         return (batch, *canvas, self.channels)
 
     def with_build(self, **changes: Any) -> "Manifest":

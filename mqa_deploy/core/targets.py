@@ -8,6 +8,8 @@ no target's libraries are needed for another.
     doctor        `abilities()` and, for engines, `self_test(folder, progress)`
     build         for engines, `check_options(options)` and `build(request)`
     engine_file   for engines, `read_manifest(path)`
+
+The `quantize` command is for TensorRT alone, and also uses that target's `graph`.
 """
 
 import importlib

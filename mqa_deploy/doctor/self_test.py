@@ -34,7 +34,7 @@ CPU_CHECKS: dict[str, Check] = {
     "stream": checks.stream,
     "time": checks.timing,
 }
-PLAIN_CHECKS: dict[str, Check] = {**CPU_CHECKS, "GPU frames": checks.gpu_frames}
+GPU_CHECKS: dict[str, Check] = {**CPU_CHECKS, "GPU frames": checks.gpu_frames}
 
 
 def self_test(device: str | None = None, progress: Progress = silent) -> Iterator[CheckResult]:
@@ -89,10 +89,10 @@ def check_on_gpu(
     """By the plain path and then by the fast one. `open_on_gpu` takes the device options and `fast`."""
     open_plain, open_fast = (partial(open_on_gpu, DeviceOptions(), fast=fast) for fast in (False, True))
     plain = Subject(open_plain, open_reference or _open_bundled_onnx)
-    for title, check in PLAIN_CHECKS.items():
+    for title, check in GPU_CHECKS.items():
         yield _run(f"{name}, plain", title, progress, CHECK_SECONDS, check, plain)
     fast = replace(plain, open_backend=open_fast)
-    for title, check in PLAIN_CHECKS.items():
+    for title, check in GPU_CHECKS.items():
         yield _run(f"{name}, fast", title, progress, CHECK_SECONDS, check, fast)
     beside_plain = Subject(open_fast, open_reference=open_plain)
     yield _run(f"{name}, fast", "same as plain", progress, CHECK_SECONDS, checks.equals_reference, beside_plain)

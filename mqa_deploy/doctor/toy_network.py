@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import INPUT, Canvas
+from mqa_deploy.core.manifest import INPUT, Canvas, Shape
 from mqa_deploy.runtime.backends.base import Backend, DeviceOptions, Runner
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
-from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
 from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.runtime.tasks.detect import BOXES, DETECT, LOGITS

@@ -90,7 +90,7 @@ class Reference:
         except DeployError:
             raise
         except Exception as error:  # the user's code can raise anything
-            if canvas not in self._manifest.canvases():
+            if canvas not in self._manifest.automatic_canvases():
                 checked.unanswered.append(canvas)
                 return None
             return Mismatch(images, f"PyTorch itself fails with {type(error).__name__}: {brief(error)}", both_ran=False)
@@ -111,7 +111,7 @@ class Reference:
         canvas = images.shape[1:3]
         outputs, decoded = self._network.reference(images)
         if not all(np.isfinite(output).all() for output in outputs.values()):
-            if canvas not in self._manifest.canvases():  # such as the variance of a single pixel
+            if canvas not in self._manifest.automatic_canvases():  # such as the variance of a single pixel
                 raise FloatingPointError("the outputs are not finite")
             raise DeployError("The model returns NaN or infinity in PyTorch: training diverged. Use an earlier one.")
         first_images_outputs = {name: output[0] for name, output in outputs.items()}

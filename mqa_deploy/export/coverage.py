@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
 
 def shapes_to_check(manifest: Manifest, traced: Trace) -> list[InputShape]:
     """The likeliest come first, so that a failure is found early and names a canvas that the user knows."""
-    default_canvases = set(manifest.canvases())
+    default_canvases = set(manifest.automatic_canvases())
 
     def likeliest_first(sizes: Sizes) -> tuple[int, bool]:
         return sizes.batch, sizes.canvas not in default_canvases
@@ -72,7 +72,7 @@ def _off_the_traced_path(manifest: Manifest, traced: Trace) -> list[Sizes]:
         if traced.froze_others or outcome != traced_outcome:
             by_outcome[outcome].append(sizes)
 
-    default_canvases = set(manifest.canvases())
+    default_canvases = set(manifest.automatic_canvases())
     chosen = []
     for outcome, group in by_outcome.items():
         chosen += _each_canvas_once(group, pick_batch=min)

@@ -67,7 +67,7 @@ class Detector:
         check_bits(bits)
         backend = model if isinstance(model, Backend) else open_backend(model, DeviceOptions(device, threads))
         self._backend: Backend | None = backend
-        if backend.gpu is not None:
+        if backend.on_gpu:
             note_gpu_owner(backend)
         self.manifest = backend.manifest
         self.names = backend.manifest.names
@@ -88,7 +88,7 @@ class Detector:
         backend = self._backend  # read once, since another thread may close it
         if backend is None:
             raise DetectorClosed()
-        if backend.gpu is not None:
+        if backend.on_gpu:
             check_gpu_is_ours()
         return backend
 
@@ -144,7 +144,7 @@ class Detector:
 
     def close(self) -> None:
         backend, self._backend = self._backend, None
-        if backend is None or (backend.gpu is not None and gpu_is_inherited()):  # the parent frees its own GPU memory
+        if backend is None or (backend.on_gpu and gpu_is_inherited()):  # the parent frees its own GPU memory
             return
         backend.close()
 
@@ -183,10 +183,13 @@ class Detector:
                 yield replace(outcome, path=path, page=page) if isinstance(outcome, Detections) else outcome
 
     def _accept(self, image: Any, rgb: bool) -> Any:
-        return self.backend.accept(image, rgb) or image
+        """A frame in the GPU's memory becomes a DeviceFrame. Any other image is left for `_load`."""
+        on_device = self.backend.accept(image, rgb)
+        return image if on_device is None else on_device
 
     @between_forks()
     def _load(self, image: Any, rgb: bool) -> Any:
+        """The image as an array. A frame on the GPU, or the error that `_accept` gave, is passed on."""
         if isinstance(image, DeviceFrame | DeployError):
             return image
         return load_image(image, self.manifest.channels, rgb, self._bits)

@@ -89,7 +89,7 @@ def _compare(path: Path, reference: Answers, other: Answers, conf: float) -> Com
     agreement, failures = reference.detector.task.compare(reference.found, other.found, precision, conf)
     if ours.names != theirs.names:
         failures.insert(0, "the class names differ")
-    if failures and (ours.head, ours.canvases()) != (theirs.head, theirs.canvases()):
+    if failures and (ours.head, ours.automatic_canvases()) != (theirs.head, theirs.automatic_canvases()):
         failures.append("their heads or canvases differ, which alone changes the boxes")
     return Comparison(path, other.detector.description, precision, agreement, failures)
 

@@ -38,7 +38,7 @@ def test_the_letterbox_and_its_inverse_are_ultralytics_own(height, width, manife
     expected = LetterBox(manifest.imgsz, auto=not manifest.fixed_canvas, stride=manifest.step)(image=image)
     assert np.array_equal(letterboxed(image, manifest)[0], expected)
     letterbox = plan_letterbox((height, width), manifest)
-    assert letterbox.canvas in manifest.canvases()
+    assert letterbox.canvas in manifest.automatic_canvases()
     gains = (letterbox.resized[0] / height, letterbox.resized[1] / width)
     boxes = rng.uniform(-20, 660, (9, 4)).astype(np.float32)
     scaled = scale_boxes(letterbox.canvas, boxes.copy(), (height, width), (gains, (letterbox.left, letterbox.top)))

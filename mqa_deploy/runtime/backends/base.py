@@ -95,8 +95,7 @@ class Backend(ABC):
     workers: int = 1
     """How many runners it pays to keep busy at once."""
     takes_gpu_frames: bool = False
-    gpu: Any = None
-    """The GPU that it runs on, if any."""
+    on_gpu: bool = False
 
     @property
     def best_batch(self) -> int:

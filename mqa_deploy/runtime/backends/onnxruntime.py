@@ -93,8 +93,8 @@ class OnnxRuntimeBackend(Backend):
     workers = 2
 
     def __init__(self, model: bytes, device_options: DeviceOptions, origin: str = "the model") -> None:
-        self.gpu = device_options.gpu
-        self._loaded = Reopened(partial(LoadedModel, model, device_options), survives_forks=self.gpu is None)
+        self.on_gpu = device_options.gpu is not None
+        self._loaded = Reopened(partial(LoadedModel, model, device_options), survives_forks=not self.on_gpu)
         try:
             with between_forks():
                 metadata = self._loaded.get().session.get_modelmeta().custom_metadata_map

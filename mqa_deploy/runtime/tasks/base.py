@@ -16,6 +16,9 @@ from mqa_deploy.runtime.tasks.selection import Candidates, Kept
 from mqa_deploy.runtime.tasks.symptoms import Noise
 from mqa_deploy.runtime.tasks.truth import Truth
 
+# The logit of a score of 0.1: anchors below it do not affect what users see.
+RELEVANT_LOGIT = -2.2
+
 Tensors = dict[str, np.ndarray]
 
 

@@ -10,7 +10,7 @@ from mqa_deploy.runtime.detections import Detections
 from mqa_deploy.runtime.letterbox import Letterbox, to_original
 from mqa_deploy.runtime.tasks import coco_scores
 from mqa_deploy.runtime.tasks.agreement import Agreement
-from mqa_deploy.runtime.tasks.base import Columns, Task, Tensors
+from mqa_deploy.runtime.tasks.base import RELEVANT_LOGIT, Columns, Task, Tensors
 from mqa_deploy.runtime.tasks.drawing import Colour, draw_boxes
 from mqa_deploy.runtime.tasks.selection import Candidates, Kept
 from mqa_deploy.runtime.tasks.symptoms import NOISE, Noise, find_symptoms
@@ -20,8 +20,6 @@ from mqa_deploy.runtime.tasks.verdict import compare_overall
 # The distances from a cell's centre to a box's four sides, in cells; and the class scores before the sigmoid.
 BOXES, LOGITS = "boxes", "logits"
 SIDES = ("left", "top", "right", "bottom")
-# The logit of 0.1: anchors below it do not affect what users see.
-RELEVANT_LOGIT = -2.2
 # A box edge that moves by 1 % of its size costs about as much mAP as a score that moves by 0.04.
 BOX_WEIGHT = 16
 

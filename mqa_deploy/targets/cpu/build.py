@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from mqa_deploy.build.checks import compare, latencies
+from mqa_deploy.build.checks import latencies, require_match
 from mqa_deploy.build.options import TensorRTOptions, refuse_tensorrt_options
 from mqa_deploy.build.precision.int8.scheme import Scheme
 from mqa_deploy.build.precision.int8.search import Calibration, quantise_with_gate
@@ -49,7 +49,9 @@ def build(request: Request) -> Built:
     else:
         request.progress("Comparing the engine with the ONNX")
         engine, precision = in_float, in_float.manifest.precision
-        error = compare(_on_trial(engine).infer, request.model, request.manifest, precision, f"The {precision} engine")
+        error = require_match(
+            _on_trial(engine).infer, request.model, request.manifest, precision, f"The {precision} engine"
+        )
 
     request.progress("Timing the engine")
     # Through the compile cache, so that an app's first start on this machine is already a quick one.

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.build.checks import compare, latencies
+from mqa_deploy.build.checks import latencies, require_match
 from mqa_deploy.build.options import TensorRTOptions
 from mqa_deploy.build.precision.fp16 import simulate_fp16
 from mqa_deploy.build.precision.int8.search import SHARES
@@ -122,7 +122,7 @@ def _check_engine(engine: TensorRTEngine, model: onnx.ModelProto, request: Reque
     reference = request.model if has_fp32_reference else simulate_fp16(model)
     backend = open_tensorrt(engine, DeviceOptions(), request.output.name, fast=False)
     try:
-        error = compare(backend.infer, reference, engine.manifest, precision, "The engine", advice="")
+        error = require_match(backend.infer, reference, engine.manifest, precision, "The engine", advice="")
     except DeployError as failure:
         with suppress(DeviceError):
             backend.close()  # which leaves its memory to the second run

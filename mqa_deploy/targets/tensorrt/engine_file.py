@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.files import PathLike, existing_file, sha256, write_files
-from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.manifest import Manifest, Shape
 from mqa_deploy.core.manifest_json import manifest_from_json, manifest_to_json, read_record
 from mqa_deploy.core.targets import sidecar_of
 
-Shape = tuple[int, int, int, int]
 ShapeRange = tuple[Shape, Shape, Shape]
 """An optimisation profile: the smallest input, the one to tune for and the largest."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from mqa_deploy.build.checks import compare, outputs_of, range_feeds
+from mqa_deploy.build.checks import outputs_of, range_feeds, require_match
 from mqa_deploy.build.precision.fp16 import simulate_fp16, to_fp16
 from mqa_deploy.build.precision.int8.scheme import Scheme
 from mqa_deploy.build.precision.int8.search import quantise_with_gate
@@ -51,7 +51,7 @@ def graph_for_tensorrt(request: Request, for_rtx: bool = False) -> PreparedGraph
         half = to_fp16(model, range_feeds(manifest))
         model, manifest = half.model, manifest.with_build(fp32_nodes=tuple(half.fp32_nodes))
     if precision == "fp16":
-        error = compare(outputs_of(simulate_fp16(model)), request.model, manifest, "fp16", "The FP16 graph")
+        error = require_match(outputs_of(simulate_fp16(model)), request.model, manifest, "fp16", "The FP16 graph")
     if precision == "int8":
         model = _with_float_weights(model)
     model, manifest = _cast_input_first(model), replace(manifest, precision=precision)
@@ -83,8 +83,9 @@ def _cast_input_first(model: onnx.ModelProto) -> onnx.ModelProto:
     """TensorRT lets nothing but a Cast read a uint8 input, so the input's shape is taken from the Cast."""
     edited = ir.from_proto(model)
     readers = edited.graph.inputs[0].consumers()
-    for cast in [node for node in readers if node.op_type == "Cast"][:1]:
-        for node in (node for node in readers if node.op_type == "Shape"):
+    cast = next((node for node in readers if node.op_type == "Cast"), None)
+    for node in readers:
+        if cast and node.op_type == "Shape":
             node.replace_input_with(0, cast.outputs[0])
     edited.graph.sort()
     return ir.to_proto(edited)

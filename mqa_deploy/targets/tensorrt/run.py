@@ -7,12 +7,11 @@ from typing import Any
 
 from mqa_deploy.core.errors import DeployError, DeviceError
 from mqa_deploy.core.files import sha256
-from mqa_deploy.core.manifest import INPUT
+from mqa_deploy.core.manifest import INPUT, Shape
 from mqa_deploy.runtime.backends import disk_cache
 from mqa_deploy.runtime.backends.base import DeviceOptions
 from mqa_deploy.runtime.backends.cuda.backend import CudaBackend, ShapeProfile
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Stream
-from mqa_deploy.runtime.backends.cuda.plain_runner import Shape
 from mqa_deploy.targets.tensorrt.engine_file import TensorRTEngine
 from mqa_deploy.targets.tensorrt.library import NATIVE, RTX, TITLES, Library, find_library, import_problem
 

@@ -31,7 +31,7 @@ from mqa_deploy.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from mqa_deploy.runtime.letterbox import letterboxed, plan_letterbox
 from mqa_deploy.runtime.media.images import image_size
 from mqa_deploy.runtime.tasks import task_of
-from mqa_deploy.runtime.tasks.detect import RELEVANT_LOGIT
+from mqa_deploy.runtime.tasks.base import RELEVANT_LOGIT
 
 MIN_IMAGES, MAX_CALIBRATION, MAX_HELD_OUT = 16, 384, 128
 SENSITIVITY_IMAGES = 16

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mqa_deploy.core.errors import DeployError
-from mqa_deploy.core.manifest import Canvas, Manifest
+from mqa_deploy.core.manifest import Canvas, Manifest, Shape
 from mqa_deploy.runtime.backends.base import Backend, LayerTime, Runner
 from mqa_deploy.runtime.backends.cuda.driver import Gpu, Stream, no_other_capture
 from mqa_deploy.runtime.backends.cuda.fast_runner import FastRunner
 from mqa_deploy.runtime.backends.cuda.frames import device_frame
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
-from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
+from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner
 from mqa_deploy.runtime.backends.pools import Pool
 from mqa_deploy.runtime.media.images import DeviceFrame
 
@@ -39,7 +39,7 @@ def is_within(shape: Shape, smallest: Shape, largest: Shape) -> bool:
 class CudaBackend(Backend):
     # Two sets of buffers: one is filled and read while the GPU works on the other.
     workers = 2
-    takes_gpu_frames = True
+    on_gpu = takes_gpu_frames = True
 
     def __init__(
         self, manifest: Manifest, gpu: Gpu, profiles: list[ShapeProfile], description: str, fast: bool = True

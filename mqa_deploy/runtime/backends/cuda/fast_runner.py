@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mqa_deploy.core.errors import DeviceError
-from mqa_deploy.core.manifest import Manifest
+from mqa_deploy.core.manifest import Manifest, Shape
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, Graph, InputMemory, PinnedMemory
 from mqa_deploy.runtime.backends.cuda.kernels import Kernels
 from mqa_deploy.runtime.backends.cuda.letterbox import GpuLetterbox
-from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner, Shape
+from mqa_deploy.runtime.backends.cuda.plain_runner import CudaNetwork, PlainRunner
 from mqa_deploy.runtime.letterbox import Letterbox, paint
 from mqa_deploy.runtime.media.images import DeviceFrame
 from mqa_deploy.runtime.tasks.anchors import rows_above
@@ -109,9 +109,10 @@ class FastRunner(PlainRunner):
         stream.upload(control, self._control_before.host, self._control_before.size)
         self._network.enqueue(stream)
         batch, anchors = len(self.images), self._anchor_count
+        widths = {output.name: output.width for output in self.manifest.outputs}
         arguments = [
             (self._device_outputs[self.task.score_output].address, c_void_p),
-            *((number, c_int) for number in (batch, anchors, len(self.manifest.names))),
+            *((number, c_int) for number in (batch, anchors, widths[self.task.score_output])),
             (self._output_table.address, c_void_p),
             *((number, c_int) for number in (len(self.manifest.outputs), self._row_width)),
             *((address, c_void_p) for address in (control, self._results.address)),

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mqa_deploy.core.manifest import INPUT, Manifest
+from mqa_deploy.core.manifest import INPUT, Manifest, Shape
 from mqa_deploy.runtime.backends.base import Runner
 from mqa_deploy.runtime.backends.cuda.driver import DeviceMemory, Gpu, InputMemory, PinnedMemory, Stream
 from mqa_deploy.runtime.backends.cuda.frames import download
@@ -15,7 +15,6 @@ from mqa_deploy.runtime.media.images import DeviceFrame
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
 from mqa_deploy.runtime.tasks.base import Tensors
 
-Shape = tuple[int, int, int, int]
 FLOAT_BYTES = 4
 
 
@@ -43,7 +42,8 @@ class PlainRunner(Runner):
         rows = largest[0] * len(anchor_grid(largest[1:3], manifest.strides))
         self._input = InputMemory(gpu, math.prod(largest))
         self._device_outputs = {one.name: DeviceMemory(gpu, rows * one.width * FLOAT_BYTES) for one in manifest.outputs}
-        # A row of the fast path's results holds an anchor's index, and then its row of each output.
+        # The results come back through one buffer. It is sized for the fast path, whose rows each hold an anchor's
+        # index and then its row of each output.
         self._row_width = 1 + sum(output.width for output in manifest.outputs)
         self._results = PinnedMemory(gpu, rows * self._row_width * FLOAT_BYTES)
         self._shape: Shape | None = None
@@ -61,9 +61,9 @@ class PlainRunner(Runner):
         self._input.upload(self._stream, 0, self.images.nbytes)
         self._network.enqueue(self._stream)
         batch, outputs = len(self.images), {}
-        unused = self._results.array((batch * self._anchor_count * self._row_width,), np.float32)
+        free_space = self._results.array((batch * self._anchor_count * self._row_width,), np.float32)
         for output in self.manifest.outputs:
-            numbers, unused = np.split(unused, [batch * self._anchor_count * output.width])
+            numbers, free_space = np.split(free_space, [batch * self._anchor_count * output.width])
             self._stream.download(numbers.ctypes.data, self._device_outputs[output.name].address, numbers.nbytes)
             outputs[output.name] = numbers.reshape(batch, self._anchor_count, output.width)
         self._stream.wait()
