@@ -60,6 +60,13 @@ def data_yaml(work):
 
 
 @pytest.fixture(scope="session")
+def int8_engine(onnx_file, data_yaml, work):
+    from mqa_deploy.build import build_engine
+
+    return build_engine(onnx_file, work / "int8.cpu", target="cpu", precision="int8", data=data_yaml)
+
+
+@pytest.fixture(scope="session")
 def images(data_yaml):
     return sorted((data_yaml.parent / "images" / "val").iterdir())
 

@@ -9,7 +9,6 @@ import onnx
 import pytest
 
 from mqa_deploy import Detections, Detector
-from mqa_deploy.build import build_engine
 from mqa_deploy.build.checks import mismatch, outputs_of
 from mqa_deploy.build.precision.fp16 import simulate_fp16
 from mqa_deploy.build.precision.int8.gate import Gate
@@ -49,12 +48,11 @@ def few_scenes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def engines(onnx_file, cpu_engine, data_yaml, tmp_path_factory):
+def engines(onnx_file, cpu_engine, int8_engine, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("engines"), onnx.load(onnx_file)
     half = graph_for_tensorrt(Request(model, read_manifest(model), folder, "fp16"))[0]
     onnx.save(simulate_fp16(half), folder / "fp16.onnx")
-    int8 = build_engine(onnx_file, folder / "int8.cpu", target="cpu", precision="int8", data=data_yaml).path
-    return {"fp32": cpu_engine, "fp16": folder / "fp16.onnx", "int8": int8}
+    return {"fp32": cpu_engine, "fp16": folder / "fp16.onnx", "int8": int8_engine.path}
 
 
 @pytest.mark.parametrize("defect", DEFECTS)

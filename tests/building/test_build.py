@@ -162,6 +162,7 @@ def test_an_engine_that_detects_nothing_is_not_written(onnx_file, tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"nms": False}, {"dynamic": True}], ids=["default", "nms-free", "dynamic"])
 def test_an_onnx_that_ultralytics_exported(checkpoint, images, tmp_path, options):
     theirs = YOLO(shutil.copy(checkpoint, tmp_path)).export(format="onnx", **options)
@@ -191,6 +192,7 @@ def test_openvino_keeps_the_reshapes_around_windows_whose_outer_shapes_agree(has
     np.testing.assert_allclose(found, net(maps).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_window_that_covers_the_largest_map_builds(rtx, checkpoint, tmp_path):
     grafted, _ = graft(checkpoint, tmp_path / "g.pt", Plan(("p4", "p5"), (8,)))
     built = build_engine(export(grafted, imgsz=256).path, precision="fp16", tensorrt=SM86)

@@ -42,11 +42,6 @@ def canvases(onnx_file, images):
     return [letterboxed(load_image(path), read_manifest(onnx.load(onnx_file))) for path in images]
 
 
-@pytest.fixture(scope="module")
-def int8_engine(onnx_file, data_yaml, work):
-    return build_engine(onnx_file, work / "int8.cpu", target="cpu", precision="int8", data=data_yaml)
-
-
 def test_a_cpu_engine_keeps_its_accuracy_and_reports_it(int8_engine, onnx_file, data_yaml):
     record = int8_engine.manifest.build.int8
     assert record.share >= 0.9 and record.calibration_images == 48 and len(int8_engine.latency_ms) == 2
@@ -62,6 +57,7 @@ def test_openvino_really_runs_it_in_integers(int8_engine, canvases):
     assert sum(kind.endswith(("u8", "i8")) for kind in kinds) > len(kinds) / 2
 
 
+@pytest.mark.slow
 def test_the_tensorrt_graph_is_made_here_and_built_there(rtx, onnx_file, data_yaml, tmp_path):
     unlabelled = shutil.copytree(data_yaml.parent / "images" / "train", tmp_path / "photos")
     made = quantize(onnx_file, unlabelled, tmp_path / "q.onnx")
@@ -115,9 +111,11 @@ def test_black_frames_and_too_few_are_refused(onnx_file, tmp_path, count, cause)
     assert not (tmp_path / "m.cpu").exists()
 
 
+@pytest.mark.slow
 def test_a_collapsed_model_fails_the_build(onnx_file, data_yaml, tmp_path, monkeypatch):
     grid = Quantiser._grid
     monkeypatch.setattr(Quantiser, "_grid", lambda *a: grid(*a)._replace(scale=np.asarray(grid(*a).scale * 100)))
+    monkeypatch.setattr(search, "SHARES", (0.91, 0.5))
     with pytest.raises(DeployError, match=r"failed the gate.*No engine was written"):
         build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=data_yaml)
     assert not list(tmp_path.iterdir())
@@ -132,6 +130,7 @@ def dim_images(data_yaml, tmp_path):
     return copy
 
 
+@pytest.mark.slow
 def test_calibration_on_dim_images_holds_on_bright_ones(onnx_file, data_yaml, dim_images, tmp_path):
     built = build_engine(
         onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=dim_images / "images/train"
@@ -140,6 +139,7 @@ def test_calibration_on_dim_images_holds_on_bright_ones(onnx_file, data_yaml, di
     assert mean_ap(built.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
 
 
+@pytest.mark.slow
 def test_the_gate_sees_a_fault_that_the_calibration_images_never_show(onnx_file, dim_images, tmp_path, monkeypatch):
     def blind_in_bright_light(runner):
         outputs = runner.infer()
@@ -154,6 +154,7 @@ def test_the_gate_sees_a_fault_that_the_calibration_images_never_show(onnx_file,
     assert "on the held-out" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_ruinous_layer_goes_back_to_float(onnx_file, data_yaml, tmp_path, monkeypatch):
     """Its share is above what the first attempt may leave in float, so only a later one can pass."""
     grid = Quantiser._grid
@@ -179,6 +180,7 @@ def test_halved_confidences_fail_though_map_holds(onnx_file, images):
     assert gate.judge(Detector(onnx_file)).failures(0.0) == []
 
 
+@pytest.mark.slow
 def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(int8_engine, onnx_file, data_yaml, images, cli, tmp_path):
     avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     if int8_engine.manifest.build.engine["weight_bits"] != 8 or os.uname().machine != "x86_64":
@@ -203,6 +205,7 @@ Quantiser(onnx.load(sys.argv[1]), SCHEME, (probe_images((1, 256, 256, 3), i) for
 """
 
 
+@pytest.mark.slow
 def test_calibration_memory_does_not_grow_with_the_images(onnx_file):
     from mqa_deploy.measure.bench import first_result
 

@@ -21,6 +21,7 @@ def test_the_sample_spans_the_matrix():
         assert len(set(map(axis, cases))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", SAMPLE)
 def test_it_builds(rtx, checkpoint, data_yaml, tmp_path, number):
     case = combination(number)

@@ -40,6 +40,7 @@ def test_polygraphy_shows_that_the_engine_is_at_fault(plug_in, tmp_path):
     assert not list(tmp_path.glob("m.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stale input", "dead context"])
 def test_polygraphy_shows_that_our_cuda_layer_is_at_fault(plug_in, tmp_path, monkeypatch, fault):
     def upload(*_):
@@ -58,6 +59,7 @@ def test_a_graph_that_cuda_graphs_cannot_hold_still_builds_and_runs(plug_in, ima
     assert len(Detector(built.path)(images[0])) == len(Detector(ONNX)(images[0])) > 0
 
 
+@pytest.mark.slow
 def test_the_chain_on_the_shared_checkpoint(plug_in, shared, cli, tmp_path):
     plug_in()
     checkpoints, images = shared / "checkpoints", sorted((shared / "data/coco/images/val").iterdir())[:12]

@@ -3,6 +3,7 @@
 import re
 
 import onnx
+import pytest
 
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun, relative_error
@@ -27,6 +28,7 @@ def test_the_bundled_onnx_is_the_bundled_checkpoint(checkpoint, tmp_path):
     assert max(map(relative_error, GraphRun(bundled)(feed).values(), GraphRun(fresh.model)(feed).values())) < 1e-4
 
 
+@pytest.mark.slow
 def test_with_no_gpu_cpu_engines_are_tested_without_pytorch(machine, cli, tmp_path):
     for name in ("torch", "ultralytics"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
@@ -37,6 +39,7 @@ def test_with_no_gpu_cpu_engines_are_tested_without_pytorch(machine, cli, tmp_pa
     assert failures(cli("doctor", "--test", "--device", "cuda", status=1).stdout) == {("GPU", "")}
 
 
+@pytest.mark.slow
 def test_a_sound_gpu_passes_every_check(plug_in, cli):
     plug_in()
     report = cli("doctor", "--test").stdout
@@ -45,6 +48,7 @@ def test_a_sound_gpu_passes_every_check(plug_in, cli):
     assert {subject for subject, _ in outcomes(report)} >= {"TensorRT fp16, plain", "TensorRT int8, fast"}
 
 
+@pytest.mark.slow
 def test_a_crash_in_one_check_stops_no_other(plug_in, cli):
     plug_in(tensorrt=None, defect="letterbox crashes")
     report = cli("doctor", "--test", status=1).stdout
@@ -52,12 +56,14 @@ def test_a_crash_in_one_check_stops_no_other(plug_in, cli):
     assert outcomes(report)["TensorRT", ""] == "not run" and "Checks: 10 pass" in report
 
 
+@pytest.mark.slow
 def test_a_fast_path_that_switches_itself_off_fails(plug_in, cli):
     plug_in(tensorrt=None, defect="select_anchors does nothing")
     failed = failures(cli("doctor", "--test", status=1).stdout)
     assert len(failed) == 6 and {subject for subject, _ in failed} == {"CUDA layer, fast"}
 
 
+@pytest.mark.slow
 def test_wrong_answers_fail(plug_in, cli):
     plug_in(tensorrt=None, defect="toy_network does nothing")
     assert ("CUDA layer, plain", "boxes") in failures(cli("doctor", "--test", status=1).stdout)

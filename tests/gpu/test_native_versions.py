@@ -28,6 +28,7 @@ def int8_graph(data_yaml, work):
     return quantize(ONNX, data_yaml, work / "native.int8.onnx").path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tensorrt", "cuda"), [("8.6", "12"), ("10.3", "12"), ("10.16", "13"), ("11", "13")])
 def test_building_and_running(machine, int8_graph, tensorrt, cuda):
     if not (bindings.FOLDER / tensorrt).is_dir():

@@ -64,6 +64,7 @@ def test_its_grafted_checkpoint_exports(tmp_path):
     assert_expected_detections(export(V1 / "grafted.pt", tmp_path / "m.onnx").path, "shapes.onnx", 0.02)
 
 
+@pytest.mark.slow
 def test_its_export_of_the_real_model_opens(shared, tmp_path):
     image = shared / "data/coco/images/calib/000000000544.jpg"
     fresh = export(

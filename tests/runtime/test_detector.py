@@ -221,6 +221,7 @@ assert "torch" not in sys.modules and "ultralytics" not in sys.modules and "onnx
 """
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_long_stream_and_many_opens(model):
     output = subprocess.run(
         [sys.executable, "-c", SOAK, model, "20000"], capture_output=True, text=True, env=os.environ
