@@ -39,6 +39,12 @@ def start(*arguments, **options):
     )
 
 
+def stop_ignoring_signals():
+    """The tests inherit "ignore" for SIGINT as a shell's background job, and for SIGHUP under nohup."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def saved_records(kind):
     if kind == "video":
         return json_lines(Path("out/clip.mkv.jsonl").read_text())
@@ -83,8 +89,7 @@ def slow(*values):
 )
 def test_a_stopped_job_keeps_its_results_and_resumes(predict, kind, stop):
     source = make_input(kind)
-    # A shell's background job inherits "ignore" for SIGINT.
-    with start(source, *FORMATS, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with start(source, *FORMATS, preexec_fn=stop_ignoring_signals) as process:
         printed = [json.loads(process.stdout.readline()) for _ in range(20)]
         if stop == "closed pipe":
             process.stdout.close()
