@@ -47,8 +47,6 @@ class Exported:
     reports: list[PassReport]
     notes: list[str]
     path: Path | None = None
-    error_limit: float = FP32_TOLERANCE
-    """The largest `error` with which an export is still written."""
 
 
 def export(

@@ -9,6 +9,7 @@ import pytest
 from ultralytics import YOLO
 
 from mqa_deploy import DeployError, Detector
+from mqa_deploy.checking.tensors import FP32_TOLERANCE
 from mqa_deploy.core.onnx_files import opset_of
 from mqa_deploy.demo import CHECKPOINT
 from mqa_deploy.demo.shapes import draw_scene
@@ -199,7 +200,7 @@ def test_a_batched_drop_in_takes_any_number_of_images(checkpoint, tmp_path):
 
 def test_our_blocks_and_stock_layers_need_only_the_usual_shapes(checkpoint, tmp_path):
     exported = export(checkpoint, tmp_path / "m.onnx")
-    assert len(exported.checked_shapes) == 7 and 0 < exported.error <= exported.error_limit == 1e-4
+    assert len(exported.checked_shapes) == 7 and 0 < exported.error <= FP32_TOLERANCE == 1e-4
 
 
 def test_the_checkpoint_is_never_overwritten(checkpoint):
