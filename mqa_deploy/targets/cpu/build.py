@@ -20,7 +20,7 @@ from mqa_deploy.core.onnx_files import copy_of, save_onnx, write_manifest
 from mqa_deploy.core.progress import Progress
 from mqa_deploy.runtime.backends import Backend, DeviceOptions
 from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
-from mqa_deploy.targets.cpu.run import OpenVinoBackend, has_bf16, int8_saturates, ov
+from mqa_deploy.targets.cpu.run import OPENVINO_RELEASE, OpenVinoBackend, has_bf16, int8_saturates, ov
 
 SCHEME = Scheme(signed_activations=False, carries_integers=True, quantises_image=True, quantises_grouped_convs=True)
 BF16_NOTE = "This CPU has bf16, so float layers compute in it, with the decode in fp32. --fp32 turns that off."
@@ -65,7 +65,7 @@ def build(request: Request) -> Built:
 
 def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, record: CpuRecord) -> CpuEngine:
     """The weights stay in fp32 and the shapes variable: the runtime compiles for its own CPU and canvases."""
-    library = f"OpenVINO {ov.__version__.partition('-')[0]}"
+    library = f"OpenVINO {OPENVINO_RELEASE}"
     manifest = manifest.with_build(target="cpu", library=library, engine=asdict(record))
     with tempfile.TemporaryDirectory() as folder:
         xml = Path(folder, "model.xml")

@@ -27,7 +27,7 @@ def self_test(folder: Path, progress: Progress) -> Iterator[CheckResult]:
 
 
 def _openvino() -> str:
-    from mqa_deploy.targets.cpu.run import has_bf16, int8_saturates, ov
+    from mqa_deploy.targets.cpu.run import OPENVINO_RELEASE, has_bf16, int8_saturates, ov
 
     features = f"bf16: {'yes' if has_bf16(ov.Core()) else 'no'}, INT8 weights: {7 if int8_saturates() else 8} bits"
-    return f"openvino {ov.__version__.partition('-')[0]}, {features}"
+    return f"openvino {OPENVINO_RELEASE}, {features}"

@@ -23,6 +23,7 @@ from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.targets.cpu.engine_file import CpuEngine
 
 ov = require("openvino")
+OPENVINO_RELEASE = ov.__version__.partition("-")[0]
 
 CACHED_SHAPES = 24
 
@@ -113,7 +114,7 @@ class OpenVinoBackend(Backend):
         precision = {"f32": "fp32"}.get(self._float_type, self._float_type)
         if self.manifest.precision == "int8":
             precision = f"int8 and {precision}"
-        self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on cpu, {precision}"
+        self.description = f"OpenVINO {OPENVINO_RELEASE} on cpu, {precision}"
         self.workers = min(device_options.cores, 16)
         self._identity = sha256(engine.xml) + sha256(engine.weights)
 

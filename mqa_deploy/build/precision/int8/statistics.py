@@ -12,6 +12,7 @@ from mqa_deploy.checking.tensors import GraphRun
 from mqa_deploy.core.manifest import INPUT
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import attribute, operand
+from mqa_deploy.runtime.tasks.base import Tensors
 
 PATCHES_PER_IMAGE = 256
 # Correlations are kept within blocks of this many inputs, which bounds their size for the widest layers.
@@ -90,9 +91,7 @@ class Statistics:
 
     def observe(self, images: Iterable[np.ndarray]) -> None:
         for image in images:
-            found = self._run({INPUT: image})
-            for name, seen in self.ranges.items():
-                seen.add(found[name])
+            found = self._run_and_widen(self.ranges, image)
             for moments in self.patches.values():
                 moments.add(found[moments.tensor], self._rng)
 
@@ -100,7 +99,11 @@ class Statistics:
         """Of these images alone, which are not observed."""
         ranges = {name: ChannelRange(*np.zeros((2, 1), np.float32)) for name in self._tensors}
         for image in images:
-            found = self._run({INPUT: image})
-            for name, seen in ranges.items():
-                seen.add(found[name])
+            self._run_and_widen(ranges, image)
         return ranges
+
+    def _run_and_widen(self, ranges: Ranges, image: np.ndarray) -> Tensors:
+        found = self._run({INPUT: image})
+        for name, seen in ranges.items():
+            seen.add(found[name])
+        return found
