@@ -27,8 +27,8 @@ EXTRA_FOR_MODULE = {
     "ultralytics": "export",
     "yaml": "build",
 }
-# Every install has these, unless its source was updated in place.
-REQUIRED_MODULES = ("av", "msgspec")
+# Every install has these, unless its source was updated in place. Each has what to ask pip for.
+REQUIRED_MODULES = {"av": '"av<19"', "msgspec": "msgspec"}
 BACKEND_MODULES = ("onnxruntime", "openvino", "tensorrt", "tensorrt_rtx")
 JETSON_RELEASE = Path("/etc/nv_tegra_release")
 FIRST_RELEASE_OF_JETPACK_7 = 38
@@ -43,7 +43,7 @@ def install_command(*extras: str) -> str:
 def explain_import_error(error: ImportError) -> DeployError:
     package = (error.name or "").partition(".")[0]
     if package in REQUIRED_MODULES:
-        advice = f"Run: pip install {package}"
+        advice = f"Run: pip install {REQUIRED_MODULES[package]}"
     elif package not in EXTRA_FOR_MODULE:
         return DeployError(f"A library could not be imported: {brief(error)}")
     elif package == "cv2" and JETSON_RELEASE.is_file():

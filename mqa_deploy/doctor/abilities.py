@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from mqa_deploy.core.errors import DeployError, brief
-from mqa_deploy.core.extras import install_command
+from mqa_deploy.core.extras import REQUIRED_MODULES, install_command
 from mqa_deploy.core.offline_cores import check_onnxruntime_can_start
 from mqa_deploy.core.targets import TARGETS
 
@@ -34,7 +34,7 @@ class Ability(NamedTuple):
 def examine() -> list[Finding]:
     abilities = [
         Ability("Read images", partial(versions, "cv2"), ON_A_JETSON + install_command("opencv")),
-        Ability("Read videos", partial(versions, "av"), "pip install av"),
+        Ability("Read videos", partial(versions, "av"), f"pip install {REQUIRED_MODULES['av']}"),
         Ability("Read model files", partial(versions, "msgspec"), "pip install msgspec"),
         Ability("Export checkpoints", partial(versions, "torch", "ultralytics"), install_command("export")),
         Ability("Build engines", _build_tools, install_command("cpu")),
