@@ -9,7 +9,7 @@ import onnx_ir as ir
 from mqa_deploy.build.precision.int8.equalise import equalise
 from mqa_deploy.build.precision.int8.narrow_images import widen_if_narrow
 from mqa_deploy.build.precision.int8.qdq import Grid, place_pairs
-from mqa_deploy.build.precision.int8.rounding import round_weights
+from mqa_deploy.build.precision.int8.rounding import RoundedWeights, round_weights
 from mqa_deploy.build.precision.int8.scheme import Scheme
 from mqa_deploy.build.precision.int8.statistics import Statistics
 from mqa_deploy.build.precision.int8.structure import Site, find_sites
@@ -37,7 +37,7 @@ class Quantiser:
         gains = equalise(editor, self.sites, statistics)
         self._amplified = {name for name, gain in gains.items() if (gain != 1).any()}
         self._ranges = {site: _range_of(site, statistics, gains) for site in self.sites}
-        self._rounded = _round_all_weights(editor.graph, statistics, gains, scheme.largest_weight)
+        self._rounded = _round_all_weights(editor.graph, statistics, gains, scheme.weight_bits)
         self.float_model = ir.to_proto(editor.finish())
         """The input's function, with equalised channels."""
 
@@ -47,16 +47,27 @@ class Quantiser:
         input_shifts = {name: self._grid(site).shift for site in sites for name in site.convs}
         for node in list(editor.graph):
             if node.name in input_shifts:
-                weight, bias = self._rounded[node.name]
-                set_weights(editor, node, weight, bias + input_shifts[node.name] * weight.sum(axis=(1, 2, 3)))
-                node.replace_input_with(1, _as_int8(editor, weight, self._scheme.largest_weight))
+                rounded = self._rounded[node.name]
+                weight = rounded.values
+                set_weights(editor, node, weight, rounded.bias + input_shifts[node.name] * weight.sum(axis=(1, 2, 3)))
+                node.replace_input_with(1, _as_int8(editor, rounded))
         for site in sites:
             place_pairs(editor, site, self._grid(site), self._scheme.carries_integers)
         for name, value in ir.convenience.create_value_mapping(editor.graph).items():
-            if name in self._amplified:  # its numbers are no longer those of the FP32 graph's tensor
-                value.name = f"{name}:equalised"
+            value.name = self._final_name(name)
         editor.graph.sort()
         return ir.to_proto(editor.finish(deduplicate=False))
+
+    def float_peaks(self, sites: list[Site]) -> dict[str, float]:
+        """For the tensors that `quantise(sites)` leaves in float: the largest magnitude that calibration saw."""
+        others = [site for site in self.sites if site not in sites]
+        return {
+            self._final_name(name): float(np.abs(self._ranges[site]).max()) for site in others for name in site.tensors
+        }
+
+    def _final_name(self, name: str) -> str:
+        """An amplified tensor's numbers are no longer those of the FP32 graph's tensor."""
+        return f"{name}:equalised" if name in self._amplified else name
 
     def with_noise_at(self, site: Site) -> onnx.ModelProto:
         """The float graph with one site's tensors rounded: a quick stand-in for quantising that site alone."""
@@ -84,15 +95,15 @@ def _range_of(site: Site, statistics: Statistics, gains: dict[str, np.ndarray]) 
 
 
 def _round_all_weights(
-    graph: ir.Graph, statistics: Statistics, gains: dict[str, np.ndarray], largest: int
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Each convolution's weight and bias, by its name."""
+    graph: ir.Graph, statistics: Statistics, gains: dict[str, np.ndarray], bits: int
+) -> dict[str, RoundedWeights]:
+    """By each convolution's name."""
     rounded = {}
     for node in graph:
         if node.name and (moments := statistics.patches.get(node.name)):
             channels = len(statistics.ranges[moments.tensor].low)
             gain = gains.get(operand(node).name or "", np.ones(channels))
-            rounded[node.name] = round_weights(*weights_of(node), moments, gain, largest)
+            rounded[node.name] = round_weights(*weights_of(node), moments, gain, bits)
     return rounded
 
 
@@ -110,10 +121,8 @@ def _signed_grid(low: float, high: float, may_centre: bool) -> Grid:
     return Grid(scale, np.array(0, np.int8), round(centre / float(scale)) * float(scale))
 
 
-def _as_int8(editor: Editor, weight: np.ndarray, largest: int) -> ir.Value:
-    """Integers and a DequantizeLinear, with one scale for each output channel."""
-    scale = (np.abs(weight).max(axis=(1, 2, 3)) / largest).astype(np.float32)
-    scale[scale < np.finfo(np.float32).tiny] = 1  # a channel of zeros: TensorRT wants every scale positive
-    integers = editor.const(np.rint(weight / scale[:, None, None, None]), np.int8)
-    zero_points = editor.const(np.zeros(len(scale)), np.int8)
-    return editor.op("DequantizeLinear", integers, editor.const(scale), zero_points, axis=0)
+def _as_int8(editor: Editor, weights: RoundedWeights) -> ir.Value:
+    zero_points = editor.const(np.zeros(len(weights.scale)), np.int8)
+    return editor.op(
+        "DequantizeLinear", editor.const(weights.integers), editor.const(weights.scale), zero_points, axis=0
+    )

@@ -13,7 +13,4 @@ class Scheme:
     """Whether the first convolution reads the pixels as integers."""
     quantises_grouped_convs: bool
     weight_bits: int = 8
-
-    @property
-    def largest_weight(self) -> int:
-        return 127 if self.weight_bits == 8 else 64
+    """7 for a CPU that adds products in 16 bits. That limits sums of weights, and leaves each one about 7 bits."""
