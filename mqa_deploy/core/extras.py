@@ -13,6 +13,7 @@ EXTRA_FOR_MODULE = {
     "cuda": "cuda",
     "cv2": "opencv",
     "faster_coco_eval": "build",
+    "llvmlite": "openvino",
     "matplotlib": "build",
     "polygraphy": "build",
     "pyarrow": "ray",
