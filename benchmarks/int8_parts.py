@@ -18,14 +18,16 @@ from benchmarks.common import WORK, markdown, publish
 from benchmarks.nncf_peer import quantise_with_nncf
 from benchmarks.scoring import Scorer
 from mqa_deploy.build.precision.int8 import equalise, rounding, search
+from mqa_deploy.build.precision.int8.quantiser import Quantiser
 from mqa_deploy.build.precision.int8.sensitivity import choose_int8_sites
+from mqa_deploy.build.precision.int8.structure import Site
 from mqa_deploy.build.source import as_onnx
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.core.progress import silent
 from mqa_deploy.datasets import Dataset, load_dataset
 from mqa_deploy.graph_opt import optimize
-from mqa_deploy.targets.cpu.build import scheme_for_this_cpu, to_cpu_engine
+from mqa_deploy.targets.cpu.build import faster_engine, scheme_for_this_cpu, to_cpu_engine
 from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
 
 FOLDER = WORK / "int8-parts"
@@ -43,19 +45,21 @@ def our_variants(graph: onnx.ModelProto, manifest: Manifest, images: Dataset) ->
     """Each with its share of INT8. All but the last keep the same layers in float."""
     scheme = scheme_for_this_cpu()
 
-    def engine(quantised: onnx.ModelProto) -> CpuEngine:
-        return to_cpu_engine(quantised, replace(manifest, precision="int8"), CpuRecord("f32", scheme.weight_bits))
+    def engine(quantiser: Quantiser, sites: list[Site]) -> CpuEngine:
+        candidate = search.Candidate(quantiser.quantise(sites), quantiser.float_peaks(sites))
+        record = CpuRecord("f32", scheme.weight_bits)
+        return faster_engine(to_cpu_engine(candidate.model, replace(manifest, precision="int8"), record), candidate)[0]
 
     complete = search.calibrate(graph, manifest, images, scheme, silent)
     sensitivity = search.rank_sites(complete, graph, manifest, images, silent)
     sites = choose_int8_sites(sensitivity, search.SHARES[0], thorough=False)
     convs, share = {site.convs for site in sites}, sum(site.share for site in sites)
-    yield "All parts", engine(complete.quantise(sites)), share
+    yield "All parts", engine(complete, sites), share
     for name, switched_off in parts_switched_off().items():
         with switched_off:
             quantiser = search.calibrate(graph, manifest, images, scheme, silent)
-        yield name, engine(quantiser.quantise([site for site in quantiser.sites if site.convs in convs])), share
-    yield "Without the sensitivity search", engine(complete.quantise(complete.sites)), 1.0
+        yield name, engine(quantiser, [site for site in quantiser.sites if site.convs in convs]), share
+    yield "Without the sensitivity search", engine(complete, complete.sites), 1.0
 
 
 def main() -> None:

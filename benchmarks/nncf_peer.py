@@ -23,7 +23,7 @@ from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.tasks.base import Tensors
 from mqa_deploy.targets.cpu.build import to_cpu_engine
 from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
-from mqa_deploy.targets.cpu.run import int8_saturates, read_engine
+from mqa_deploy.targets.cpu.openvino_backend import int8_saturates, read_engine
 
 # One mAP point, as our gate allows.
 MAX_DROP = 0.01

@@ -61,9 +61,13 @@ def data_yaml(work):
 
 @pytest.fixture(scope="session")
 def int8_engine(onnx_file, data_yaml, work):
+    """On generated kernels wherever there are any, so that no test depends on which of the two was timed as faster."""
     from mqa_deploy.build import build_engine
+    from mqa_deploy.targets.cpu import build
 
-    return build_engine(onnx_file, work / "int8.cpu", target="cpu", precision="int8", data=data_yaml)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(build, "latencies", lambda backends: {name: 1.0 + (name == "OpenVINO") for name in backends})
+        return build_engine(onnx_file, work / "int8.cpu", target="cpu", precision="int8", data=data_yaml)
 
 
 @pytest.fixture(scope="session")

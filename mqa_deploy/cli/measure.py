@@ -214,10 +214,18 @@ def profile(
         model, image=image, size=parse_canvas(size), json_file=json_file, device=optional_word(device), threads=threads
     )
     total = sum(found.blocks.values())
-    table(("Layer", "Kind", "ms"), [(name, kind, f"{ms:.3f}") for name, kind, ms in found.layers[:top]])
+    header, rows = ["Layer", "Kind", "ms"], [[one.name, one.kind, f"{one.ms:.3f}"] for one in found.layers[:top]]
+    has_peaks = any(layer.peak_share for layer in found.layers)
+    if has_peaks:
+        header.append("Of INT8 peak")
+        for row, layer in zip(rows, found.layers, strict=False):
+            row.append(f"{layer.peak_share:.0%}" if layer.peak_share else "")
+    table(header, rows)
     for title, times in (("Kind", found.kinds), ("Block", found.blocks)):
         table((title, "ms", "Share"), [(name, f"{ms:.3f}", f"{ms / total:.1%}") for name, ms in times.items() if ms])
     say(f"{total:.2f} ms in all at {found.canvas[0]}x{found.canvas[1]}, with {found.runs_on}.")
+    if has_peaks:
+        say("Each kernel was timed on one core, and is compared with the most multiply-adds that one core can do.")
 
 
 def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None:

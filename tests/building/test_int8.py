@@ -27,6 +27,8 @@ from mqa_deploy.runtime.backends.base import Runner
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.media.images import load_image
 from mqa_deploy.targets.cpu.build import SCHEME as CPU_SCHEME
+from mqa_deploy.targets.cpu.compiled_backend import CompiledRunner
+from mqa_deploy.targets.cpu.engine_file import CpuEngine
 from mqa_deploy.targets.tensorrt.graph import SCHEME as TENSORRT_SCHEME
 from mqa_deploy.targets.tensorrt.graph import graph_for_tensorrt
 from tests.support.records import tensorrt_record
@@ -146,7 +148,8 @@ def test_the_gate_sees_a_fault_that_the_calibration_images_never_show(onnx_file,
         is_blind = runner.manifest.precision == "int8" and runner.images.max() > 200
         runner._outputs = {**outputs, "logits": outputs["logits"] - 30} if is_blind else outputs
 
-    monkeypatch.setattr(Runner, "run", blind_in_bright_light)
+    for kind in (Runner, CompiledRunner):
+        monkeypatch.setattr(kind, "run", blind_in_bright_light)
     monkeypatch.setattr(search, "SHARES", (0.8,))
     with pytest.raises(DeployError, match="failed the gate") as refusal:
         build_engine(onnx_file, tmp_path / "m.cpu", target="cpu", precision="int8", data=dim_images / "shapes.yaml")
@@ -181,11 +184,16 @@ def test_halved_confidences_fail_though_map_holds(onnx_file, images):
 
 
 @pytest.mark.slow
-def test_a_cpu_without_vnni_gets_seven_bits_and_refuses_eight(int8_engine, onnx_file, data_yaml, images, cli, tmp_path):
+def test_openvino_without_vnni_gets_seven_bits_and_refuses_eight(
+    int8_engine, onnx_file, data_yaml, images, cli, tmp_path
+):
     avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     if int8_engine.manifest.build.engine["weight_bits"] != 8 or os.uname().machine != "x86_64":
         pytest.skip("needs an x86 CPU with VNNI")
-    assert "VNNI" in cli("predict", int8_engine.path, images[0], env=avx2, status=1).stderr
+    engine = CpuEngine.load(int8_engine.path)
+    record = {**engine.manifest.build.engine, "runs_on": "OpenVINO"}
+    engine._replace(manifest=engine.manifest.with_build(engine=record), program=b"").save(tmp_path / "eight.cpu")
+    assert "VNNI" in cli("predict", "eight.cpu", images[0], env=avx2, status=1).stderr
     # With the instruction set capped, OpenVINO may still claim bf16, which no real AVX2 CPU does.
     script = (
         "from mqa_deploy.targets.cpu import build; build.has_bf16 = lambda _: False\n"

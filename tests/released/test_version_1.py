@@ -12,7 +12,7 @@ from mqa_deploy import DeployError, Detector
 from mqa_deploy.build import build_engine
 from mqa_deploy.core.manifest_json import FORMAT_VERSION, manifest_from_json, manifest_to_json, read_record
 from mqa_deploy.export import export
-from mqa_deploy.targets.cpu import run
+from mqa_deploy.targets.cpu import openvino_backend
 from mqa_deploy.targets.tensorrt.engine_file import TensorRTRecord
 
 V1 = Path(__file__).with_name("v1")
@@ -45,12 +45,14 @@ def test_it_gives_the_recorded_detections(name, pixels):
 
 
 def test_the_int8_engine_gives_them_wherever_its_products_fit(monkeypatch):
-    if run.int8_saturates():  # 0.1.0 refused it here too, so its graph is then run without integer kernels
+    if openvino_backend.int8_saturates():  # 0.1.0 refused it here too, so its graph is then run without integer kernels
         with pytest.raises(DeployError, match="VNNI"):
             Detector(V1 / "shapes-int8.cpu")(V1 / "scene.png")
-        settings = run.OpenVinoBackend._settings
-        monkeypatch.setattr(run, "int8_saturates", lambda: False)
-        monkeypatch.setattr(run.OpenVinoBackend, "_settings", lambda *a: {**settings(*a), "LP_TRANSFORMS_MODE": "NO"})
+        settings = openvino_backend.OpenVinoBackend._settings
+        monkeypatch.setattr(openvino_backend, "int8_saturates", lambda: False)
+        monkeypatch.setattr(
+            openvino_backend.OpenVinoBackend, "_settings", lambda *a: {**settings(*a), "LP_TRANSFORMS_MODE": "NO"}
+        )
     assert_expected_detections(V1 / "shapes-int8.cpu", "shapes-int8.cpu", 0.5)
 
 

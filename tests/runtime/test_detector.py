@@ -135,7 +135,7 @@ def test_truncated_and_foreign_files_get_their_cause(model, checkpoint, tmp_path
 
 
 def test_a_bf16_engine_on_a_cpu_without_it_says_so(cpu_engine, tmp_path, monkeypatch):
-    from mqa_deploy.targets.cpu import run as openvino
+    from mqa_deploy.targets.cpu import openvino_backend as openvino
     from mqa_deploy.targets.cpu.engine_file import CpuEngine
 
     engine = CpuEngine.load(cpu_engine)
@@ -154,7 +154,7 @@ def test_the_compile_cache_is_used_bounded_and_optional(cpu_engine, tmp_path, mo
     blobs = list((tmp_path / "cache").iterdir())
     assert blobs
     with monkeypatch.context() as patched:
-        patched.setattr("mqa_deploy.targets.cpu.run.read_engine", None)
+        patched.setattr("mqa_deploy.targets.cpu.openvino_backend.read_engine", None)
         assert_identical(Detector(cpu_engine)(SCENES[0]), expected)
     for blob in blobs:
         blob.write_bytes(blob.read_bytes()[:50_000] + bytes(99_000) + blob.read_bytes()[149_000:])

@@ -15,7 +15,7 @@ from mqa_deploy import DeployError, Detector
 from mqa_deploy.core.onnx_files import read_manifest
 from mqa_deploy.demo import ONNX
 from mqa_deploy.runtime.media.images import load_image
-from mqa_deploy.targets.cpu.run import OpenVinoRunner
+from mqa_deploy.targets.cpu.openvino_backend import OpenVinoRunner
 from tests.support import lifecycle
 from tests.support.compare import assert_identical
 from tests.support.image_files import encoded

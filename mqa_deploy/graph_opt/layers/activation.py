@@ -20,16 +20,21 @@ class Activation:
     nodes: tuple[ir.Node, ...] = ()
 
     @classmethod
-    def after(cls, value: ir.Value) -> "Activation":
-        """The longest activation of `value` whose input and inner results nothing else reads."""
+    def after(cls, value: ir.Value, first: ir.Node | None = None) -> "Activation":
+        """The longest activation of `value` whose input and inner results nothing else reads.
+
+        If its `first` node is given, others may read the input too.
+        """
         longest = cls(value, value)
         computed = [value]
         nodes: list[ir.Node] = []
-        while len(nodes) < MAX_ACTIVATION_NODES and (node := _next_pointwise_node(computed, nodes)):
+        node = first or _next_pointwise_node(computed, nodes)
+        while node and len(nodes) < MAX_ACTIVATION_NODES:
             nodes.append(node)
-            if all(_is_read_only_by(inner, nodes) for inner in computed):
+            if all(_is_read_only_by(inner, nodes) for inner in (computed[1:] if first else computed)):
                 longest = cls(value, node.outputs[0], tuple(nodes))
             computed.append(node.outputs[0])
+            node = _next_pointwise_node(computed, nodes)
         return longest
 
     @classmethod

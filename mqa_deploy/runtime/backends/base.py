@@ -54,6 +54,8 @@ class LayerTime(NamedTuple):
     name: str
     kind: str
     ms: float
+    peak_share: float | None = None
+    """Its multiply-adds a second, as a share of the most that the machine can do in INT8."""
 
 
 class Runner(ABC):

@@ -1,1 +1,1 @@
-"""Engines for CPUs, built and run with OpenVINO."""
+"""Engines for CPUs, which run on generated kernels or on OpenVINO."""

@@ -1,26 +1,26 @@
-"""ONNX -> a cpu engine, with OpenVINO."""
+"""ONNX -> a cpu engine. An INT8 one runs on generated kernels where those are faster, and any other on OpenVINO."""
 
-import io
-import tempfile
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
 
+import msgspec
 import onnx
 
 from mqa_deploy.build.checks import latencies, require_match
 from mqa_deploy.build.options import TensorRTOptions, refuse_tensorrt_options
 from mqa_deploy.build.precision.int8.scheme import Scheme
-from mqa_deploy.build.precision.int8.search import Calibration, quantise_with_gate
+from mqa_deploy.build.precision.int8.search import Calibration, Candidate, quantise_with_gate
 from mqa_deploy.build.report import Built
 from mqa_deploy.build.request import Request
-from mqa_deploy.core.errors import DeployError, brief
+from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Manifest
-from mqa_deploy.core.onnx_files import copy_of, save_onnx, write_manifest
+from mqa_deploy.core.onnx_files import save_onnx, write_manifest
 from mqa_deploy.core.progress import Progress
 from mqa_deploy.runtime.backends import Backend, DeviceOptions
+from mqa_deploy.targets.cpu.compiler.lowering import NotLowered, lower
+from mqa_deploy.targets.cpu.convert import to_openvino
 from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
-from mqa_deploy.targets.cpu.run import OPENVINO_RELEASE, OpenVinoBackend, has_bf16, int8_saturates, ov
+from mqa_deploy.targets.cpu.openvino_backend import OPENVINO_RELEASE, has_bf16, int8_saturates, ov
+from mqa_deploy.targets.cpu.run import instruction_set, open_engine
 
 SCHEME = Scheme(signed_activations=False, carries_integers=True, quantises_image=True, quantises_grouped_convs=True)
 BF16_NOTE = "This CPU has bf16, so float layers compute in it, with the decode in fp32. --fp32 turns that off."
@@ -43,34 +43,40 @@ def build(request: Request) -> Built:
     else:
         in_float = to_cpu_engine(graph, manifest, CpuRecord("f32"))
 
+    notes = [BF16_NOTE] if uses_bf16 else []
     if request.calibration:
-        graph, engine = _quantise(graph, in_float, request.calibration, request.progress)
+        graph, engine, notes = _quantise(graph, in_float, request.calibration, request.progress)
+        notes += [BF16_NOTE] if uses_bf16 and not engine.program else []
         error = None
     else:
         request.progress("Comparing the engine with the ONNX")
         engine, precision = in_float, in_float.manifest.precision
-        error = require_match(
-            _on_trial(engine).infer, request.model, request.manifest, precision, f"The {precision} engine"
-        )
+        on_trial = open_engine(engine, DeviceOptions(), on_trial=True)
+        error = require_match(on_trial.infer, request.model, request.manifest, precision, f"The {precision} engine")
 
     request.progress("Timing the engine")
     # Through the compile cache, so that an app's first start on this machine is already a quick one.
-    latency = latencies({one.manifest.precision: OpenVinoBackend(one, DeviceOptions()) for one in (in_float, engine)})
+    latency = latencies({one.manifest.precision: open_engine(one, DeviceOptions()) for one in (in_float, engine)})
     if request.save_onnx:
         write_manifest(graph, replace(request.manifest, precision="int8" if request.calibration else "fp32"))
         save_onnx(graph, request.save_onnx)
     engine.save(request.output)
-    return Built(request.output, engine.manifest, True, error, latency, [BF16_NOTE] if uses_bf16 else [])
+    return Built(request.output, engine.manifest, True, error, latency, list(notes))
 
 
 def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, record: CpuRecord) -> CpuEngine:
-    """The weights stay in fp32 and the shapes variable: the runtime compiles for its own CPU and canvases."""
-    library = f"OpenVINO {OPENVINO_RELEASE}"
-    manifest = manifest.with_build(target="cpu", library=library, engine=asdict(record))
-    with tempfile.TemporaryDirectory() as folder:
-        xml = Path(folder, "model.xml")
-        ov.save_model(_convert(model), xml, compress_to_fp16=False)
-        return CpuEngine(manifest, xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
+    """One that runs on OpenVINO."""
+    manifest = manifest.with_build(target="cpu", library=f"OpenVINO {OPENVINO_RELEASE}", engine=asdict(record))
+    return CpuEngine(manifest, *to_openvino(model))
+
+
+def with_program(engine: CpuEngine, candidate: Candidate) -> CpuEngine:
+    """The same engine, to run on generated kernels. Raises NotLowered if it cannot."""
+    program, data = lower(candidate.model, engine.manifest, candidate.float_peaks)
+    layers = tuple(step.name for step in program.foreign_steps)
+    record = replace(engine.record, runs_on="generated kernels", openvino_layers=layers)
+    manifest = engine.manifest.with_build(library="generated kernels", engine=asdict(record))
+    return engine._replace(manifest=manifest, program=msgspec.json.encode(program), program_data=data)
 
 
 def scheme_for_this_cpu() -> Scheme:
@@ -78,38 +84,41 @@ def scheme_for_this_cpu() -> Scheme:
     return replace(SCHEME, weight_bits=7) if int8_saturates() else SCHEME
 
 
+def faster_engine(on_openvino: CpuEngine, candidate: Candidate) -> tuple[CpuEngine, list[str]]:
+    """The faster way to run a quantised graph on this machine, and what to tell the user about it."""
+    isa = instruction_set()
+    if isa is None:
+        return on_openvino, ["Kernels cannot be generated for this CPU or system, so OpenVINO runs the engine."]
+    try:
+        compiled = with_program(on_openvino, candidate)
+    except NotLowered as reason:
+        return on_openvino, [f"OpenVINO runs the engine, since {reason}."]
+    engines = {"OpenVINO": on_openvino, "generated": compiled}
+    ms = latencies({name: open_engine(one, DeviceOptions(), on_trial=True) for name, one in engines.items()})
+    times = f"Generated {isa.name} kernels take {ms['generated']:.1f} ms a frame, and OpenVINO {ms['OpenVINO']:.1f}"
+    if ms["OpenVINO"] < ms["generated"]:
+        return on_openvino, [f"{times}, so OpenVINO runs the engine."]
+    notes = [f"{times}, so the generated kernels run the engine."]
+    if layers := compiled.record.openvino_layers:
+        notes.append(f"Some layers have no kernel, and run in OpenVINO: those up to {', '.join(layers)}.")
+    return compiled, notes
+
+
 def _quantise(
     graph: onnx.ModelProto, in_float: CpuEngine, calibration: Calibration, progress: Progress
-) -> tuple[onnx.ModelProto, CpuEngine]:
+) -> tuple[onnx.ModelProto, CpuEngine, list[str]]:
     scheme = scheme_for_this_cpu()
     manifest = replace(in_float.manifest, precision="int8")
     record = replace(in_float.record, weight_bits=scheme.weight_bits)
+    tried = []
 
-    def open_candidate(candidate: onnx.ModelProto) -> Backend:
-        return _on_trial(to_cpu_engine(candidate, manifest, record))
+    def open_candidate(candidate: Candidate) -> Backend:
+        """The gate judges the very engine that is then written."""
+        engine, notes = faster_engine(to_cpu_engine(candidate.model, manifest, record), candidate)
+        tried.append((engine, notes))
+        return open_engine(engine, DeviceOptions(), on_trial=True)
 
     quantised = quantise_with_gate(graph, manifest, calibration, scheme, open_candidate, progress)
-    return quantised.model, to_cpu_engine(quantised.model, manifest.with_build(int8=quantised.record), record)
-
-
-def _convert(model: onnx.ModelProto) -> Any:
-    """Unlike `read_model`, OpenVINO's converter fuses SiLU into one operation, which quantised convolutions need.
-
-    It also fuses attention, and then drops the reshapes around it where their outer shapes agree, as a window's do.
-    That is a different function. It leaves alone an attention whose weights are an output, so they are outputs while
-    it runs. The CPU compiler later makes one kernel of the attention all the same.
-    """
-    exposed = copy_of(model)
-    weights = [node.output[0] for node in model.graph.node if node.op_type == "Softmax"]
-    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in weights)
-    try:
-        converted = ov.convert_model(io.BytesIO(exposed.SerializeToString()))
-    except Exception as error:  # OpenVINO's front end raises several unrelated types
-        raise DeployError(f"OpenVINO could not read the graph: {brief(error)}") from error
-    for result in converted.get_results()[len(model.graph.output) :]:
-        converted.remove_result(result)
-    return converted
-
-
-def _on_trial(engine: CpuEngine) -> Backend:
-    return OpenVinoBackend(engine, DeviceOptions(), on_trial=True)
+    engine, notes = tried[-1]
+    engine = engine._replace(manifest=engine.manifest.with_build(int8=quantised.record))
+    return quantised.candidate.model, engine, notes

@@ -10,7 +10,7 @@ from mqa_deploy.doctor.results import CheckResult
 
 
 def abilities() -> list[Ability]:
-    return [Ability("Run .cpu engines", _openvino, install_command("openvino"))]
+    return [Ability("Run .cpu engines", _libraries, install_command("openvino"))]
 
 
 def self_test(folder: Path, progress: Progress) -> Iterator[CheckResult]:
@@ -26,8 +26,10 @@ def self_test(folder: Path, progress: Progress) -> Iterator[CheckResult]:
             yield from check_on_cpu(name, engine, progress)
 
 
-def _openvino() -> str:
-    from mqa_deploy.targets.cpu.run import OPENVINO_RELEASE, has_bf16, int8_saturates, ov
+def _libraries() -> str:
+    from mqa_deploy.targets.cpu.openvino_backend import OPENVINO_RELEASE, has_bf16, int8_saturates, ov
+    from mqa_deploy.targets.cpu.run import instruction_set
 
+    isa = instruction_set()
     features = f"bf16: {'yes' if has_bf16(ov.Core()) else 'no'}, INT8 weights: {7 if int8_saturates() else 8} bits"
-    return f"openvino {OPENVINO_RELEASE}, {features}"
+    return f"openvino {OPENVINO_RELEASE}, {features}, generated kernels: {isa.name if isa else 'none'}"

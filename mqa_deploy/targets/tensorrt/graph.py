@@ -10,7 +10,7 @@ import onnx_ir as ir
 from mqa_deploy.build.checks import outputs_of, range_feeds, require_match
 from mqa_deploy.build.precision.fp16 import simulate_fp16, to_fp16
 from mqa_deploy.build.precision.int8.scheme import Scheme
-from mqa_deploy.build.precision.int8.search import quantise_with_gate
+from mqa_deploy.build.precision.int8.search import Candidate, quantise_with_gate
 from mqa_deploy.build.request import Request
 from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Manifest
@@ -42,7 +42,7 @@ def graph_for_tensorrt(request: Request, for_rtx: bool = False) -> PreparedGraph
     model, manifest = request.optimised_for("tensorrt", _passes_to_skip(request, for_rtx))
     if request.calibration:
         open_candidate = partial(_simulated_engine, manifest=manifest)
-        model, record = quantise_with_gate(
+        (model, _), record = quantise_with_gate(
             model, manifest, request.calibration, SCHEME, open_candidate, request.progress
         )
         manifest = manifest.with_build(int8=record)
@@ -74,8 +74,8 @@ def _passes_to_skip(request: Request, for_rtx: bool) -> tuple[Pass, ...]:
     return () if for_rtx else (keep_convolutions.PASS,)
 
 
-def _simulated_engine(candidate: onnx.ModelProto, manifest: Manifest) -> Backend:
-    rounded = simulate_fp16(to_fp16(candidate, range_feeds(manifest)).model)
+def _simulated_engine(candidate: Candidate, manifest: Manifest) -> Backend:
+    rounded = simulate_fp16(to_fp16(candidate.model, range_feeds(manifest)).model)
     return OnnxRuntimeBackend(rounded.SerializeToString(), DeviceOptions())
 
 

@@ -51,8 +51,15 @@ class Calibration:
     """The mAP points that may be lost."""
 
 
-class Quantised(NamedTuple):
+class Candidate(NamedTuple):
     model: onnx.ModelProto
+    """A Q/DQ graph."""
+    float_peaks: dict[str, float]
+    """The largest magnitude in each tensor that is left in float, for a target that holds those in wider integers."""
+
+
+class Quantised(NamedTuple):
+    candidate: Candidate
     record: Int8Record
 
 
@@ -71,7 +78,7 @@ def quantise_with_gate(
     manifest: Manifest,
     calibration: Calibration,
     scheme: Scheme,
-    open_candidate: Callable[[onnx.ModelProto], Backend],
+    open_candidate: Callable[[Candidate], Backend],
     progress: Progress,
 ) -> Quantised:
     """`open_candidate` runs a Q/DQ graph as nearly as can be to how the engine will."""
@@ -86,9 +93,9 @@ def quantise_with_gate(
         for sites in _choices_of_sites(sensitivity):
             share = sum(site.share for site in sites)
             progress(f"Judging the model with {share:.0%} of its arithmetic in INT8")
-            quantised = quantiser.quantise(sites)
-            with Detector(open_candidate(quantised), bits=held_out.bits) as candidate:
-                verdicts = {name: gate.judge(candidate, calibration.max_drop) for name, gate in gates.items()}
+            candidate = Candidate(quantiser.quantise(sites), quantiser.float_peaks(sites))
+            with Detector(open_candidate(candidate), bits=held_out.bits) as detector:
+                verdicts = {name: gate.judge(detector, calibration.max_drop) for name, gate in gates.items()}
             failures = _failures(verdicts, calibration.max_drop)
             if not failures:
                 record = Int8Record(
@@ -99,7 +106,7 @@ def quantise_with_gate(
                     narrow_images=quantiser.had_narrow_images,
                     max_drop=calibration.max_drop,
                 )
-                return Quantised(quantised, record)
+                return Quantised(candidate, record)
     raise DeployError(
         f"INT8 failed the gate even with half of the arithmetic in float: {'; '.join(failures)} "
         f"(--max-drop {calibration.max_drop:g}). No engine was written. "
