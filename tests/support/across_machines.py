@@ -1,5 +1,5 @@
 """For .ci/arm: `record MODEL FILE` saves one machine's letterboxes and detections, and `compare MODEL FILE` checks
-another machine's against them."""
+another machine's against them. `quantise ONNX FILE` writes an INT8 engine that runs on generated kernels."""
 
 import pickle
 import platform
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mqa_deploy import Detector
-from mqa_deploy.demo.shapes import draw_scene
+from mqa_deploy.demo.shapes import draw_scene, write_dataset
 from mqa_deploy.runtime.letterbox import letterboxed
 from mqa_deploy.runtime.tasks.agreement import TOLERANCES, agree
 
@@ -30,7 +30,8 @@ def compare(detect, path):
         for image, theirs in zip(images, letterboxes, strict=True)
     ]
     largest = max(difference.max() for difference in differences)
-    agreement = agree(expected, [detect(image) for image in images], TOLERANCES["fp32"])
+    agreement = agree(expected, [detect(image) for image in images], TOLERANCES[detect.manifest.precision])
+    print(detect.description)
     print(
         f"{platform.machine()} against {machine}: letterboxes differ by at most {largest} of 255 "
         f"({[f'{np.mean(one > 0):.1%}' for one in differences]} of the bytes); {agreement.recall:.0%} of "
@@ -40,6 +41,18 @@ def compare(detect, path):
     assert agreement.expected >= 15 and agreement.recall == 1 and agreement.extra_share == 0
 
 
+def quantise(model, path):
+    from mqa_deploy.build import build_engine
+    from mqa_deploy.targets.cpu import build
+
+    build.latencies = lambda backends: {name: 1.0 + (name == "OpenVINO") for name in backends}
+    data = write_dataset(path.with_name("shapes"), train=32, val=0).with_name("images")
+    build_engine(model, path, target="cpu", precision="int8", data=data)
+
+
 if __name__ == "__main__":
     action, model, file = sys.argv[1:]
-    {"record": record, "compare": compare}[action](Detector(model, conf=0.1), Path(file))
+    if action == "quantise":
+        quantise(model, Path(file))
+    else:
+        {"record": record, "compare": compare}[action](Detector(model, conf=0.1), Path(file))
