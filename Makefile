@@ -43,3 +43,4 @@ endif
 
 bench: setup
 	$(BIN)/python -m benchmarks.peers --data $(DATA)
+	$(BIN)/python -m benchmarks.untuned --data $(DATA)

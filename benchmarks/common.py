@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,22 @@ import cv2
 import numpy as np
 
 from mqa_deploy.build import build_engine
+from mqa_deploy.build.precision.int8 import search
+from mqa_deploy.build.precision.int8.sensitivity import choose_int8_sites
+from mqa_deploy.build.source import as_onnx
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.core.files import write_files
+from mqa_deploy.core.progress import silent
+from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
+from mqa_deploy.graph_opt import optimize
 from mqa_deploy.runtime.media.images import load_image
 from mqa_deploy.runtime.media.video import VideoFile
+from mqa_deploy.targets.cpu.build import faster_engine, scheme_for_this_cpu, to_cpu_engine
+from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
 
 WORK = Path("build/bench")
+FEW_IMAGES = 8
 
 
 class Models:
@@ -24,6 +34,8 @@ class Models:
 
     def __init__(self, data: Path, checkpoint: Path | None = None, imgsz: int = 640) -> None:
         self.data, self.imgsz = data.resolve(), imgsz
+        self.is_only_timed = checkpoint is not None or imgsz != 640
+        """Whether its accuracy is never reported, so that both tools may calibrate it on a few images."""
         self.code = self.data / "checkpoints" / "user_blocks.py"
         self.coco, self.calibration = self.data / "data/coco/coco.yaml", self.data / "data/coco/images/calib"
         source = checkpoint or self.data / "checkpoints" / "yolo26n-mqa.pt"
@@ -37,6 +49,8 @@ class Models:
         path = self.folder / {"onnx": f"b{batch}.onnx", "cpu": f"b{batch}.cpu", "int8": f"b{batch}-int8.cpu"}[kind]
         if not path.exists() and kind == "onnx":
             export(self.checkpoint, path, code=[self.code], imgsz=self.imgsz, batch=batch)
+        elif not path.exists() and kind == "int8" and self.is_only_timed:
+            quantised_for_timing(self.ours("onnx", batch), self.calibration).save(path)
         elif not path.exists():
             int8: dict[str, Any] = {"precision": "int8", "data": self.calibration} if kind == "int8" else {}
             build_engine(self.ours("onnx", batch), path, target="cpu", **int8)
@@ -56,6 +70,7 @@ class Models:
             options: dict[str, Any] = {"format": kind, "quantize": 16 if kind == "engine" else None}
             if kind == "int8":
                 options = {"format": "openvino", "quantize": 8, "data": self._calibration_yaml()}
+                options["fraction"] = FEW_IMAGES / 128 if self.is_only_timed else 1.0
             with no_downloads():
                 Path(YOLO(self.checkpoint).export(imgsz=self.imgsz, batch=batch, **options)).rename(path)
         return path
@@ -75,6 +90,22 @@ class Models:
         path = (WORK / "calib" / "calib.yaml").resolve()
         path.write_text(f"train: images\nval: images\nnames:{names}")
         return path
+
+
+def quantised_for_timing(onnx_file: Path, images: Path) -> CpuEngine:
+    """With the usual share in INT8, but with the other layers chosen at random, and no gate.
+
+    An untrained model finds no objects to judge by.
+    """
+    model, manifest = as_onnx(onnx_file)
+    graph, scheme, dataset = optimize(model, "cpu").model, scheme_for_this_cpu(), load_dataset(images)
+    quantiser = search.calibrate(graph, manifest, dataset.subset(dataset.images[:FEW_IMAGES]), scheme, silent)
+    rng = np.random.default_rng(0)
+    sensitivity = {site: rng.random() * site.share for site in quantiser.sites}
+    sites = choose_int8_sites(sensitivity, search.SHARES[0], thorough=True)
+    candidate = search.Candidate(quantiser.quantise(sites), quantiser.float_peaks(sites))
+    record = CpuRecord("f32", scheme.weight_bits)
+    return faster_engine(to_cpu_engine(candidate.model, replace(manifest, precision="int8"), record), candidate)[0]
 
 
 def paste_blocks(code: Path) -> None:
@@ -130,4 +161,14 @@ def scaled_up(scale: str) -> Path:
         images = torch.from_numpy(probe_images((4, 320, 320, 3))).permute(0, 3, 1, 2) / 255
         torch.optim.swa_utils.update_bn([images], model)
         torch.save({"model": model.half(), "train_args": {"imgsz": 640}}, path)
+    return path
+
+
+def with_swin_block(data: Path) -> Path:
+    """Stock yolo26n with a WindowAttention block beside its neck's P4 stage."""
+    from mqa_deploy.models.graft import Plan, graft
+
+    path = WORK / "yolo26n-swin.pt"
+    if not path.exists():
+        graft(data / "checkpoints/yolo26n.pt", path, Plan(at=["neck-p4"], block="window"))
     return path

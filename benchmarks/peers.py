@@ -118,7 +118,8 @@ def main() -> None:
     tables = [
         markdown(["Path", "mAP50-95", "Defaults, ms", "Ratio", "640x640 canvas, ms", "Ratio"], rows),
         markdown(["INT8 engines, unless stated", "Ultralytics", "mqa-deploy", "Ratio"], others + pairs),
-        f"Measured on {machine()}. `mqa-deploy cpu` is {ours['mqa-deploy cpu'].manifest.precision}.",
+        f"Measured on {machine()}.\n`mqa-deploy cpu` is {ours['mqa-deploy cpu'].manifest.precision}, and "
+        f"`{OURS}` is {ours[OURS].description}.",
     ]
     publish(PAGE, "peers", "\n\n".join(tables))
     with figure(PAGE.with_name("peers.png"), (7, 3.6)) as axes:

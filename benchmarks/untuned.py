@@ -12,28 +12,43 @@ from typing import Any
 
 from ultralytics import YOLO
 
-from benchmarks.common import WORK, Models, markdown, publish, scaled_up
+from benchmarks.common import WORK, Models, markdown, publish, scaled_up, with_swin_block
 from benchmarks.peers import PAGE
 from mqa_deploy import Detector
 from mqa_deploy.checking.timing import medians
 from mqa_deploy.datasets import load_dataset
+from mqa_deploy.measure.profile import profile
 
 FOLDER_SIZE = 5000
 
 
-def race(models: Models, work: Any, kind: str = "int8", batch: int = 1, **options: Any) -> list[float]:
-    theirs = YOLO(models.theirs("int8" if kind == "int8" else "openvino", batch), task="detect")
-    with Detector(models.ours(kind, batch)) as ours:
+def race(models: Models, work: Any, same_input: bool = False, **options: Any) -> list[float]:
+    """Ultralytics' export always runs on a square. With `same_input`, ours does too."""
+    theirs = YOLO(models.theirs("int8"), task="detect")
+    with Detector(models.ours("int8"), canvas=(models.imgsz, models.imgsz) if same_input else None) as ours:
         calls: dict[str, Any] = {"theirs": partial(theirs, work, verbose=False, **options)}
         calls["ours"] = partial(ours, work, **options)
         return list(medians(calls, rounds=8, calls=4).values())
+
+
+def share_of_peak(models: Models) -> str:
+    """Of the INT8 convolutions together, each with its activation and rounding, and of the whole network."""
+    with Detector(models.ours("int8")) as detect:
+        layers = profile(detect.backend, models.frame((models.imgsz, models.imgsz)), runs=7).layers
+    if not any(layer.peak_share for layer in layers):
+        return "not known, since OpenVINO runs it"
+    shares = [
+        sum(layer.ms * (layer.peak_share or 0) for layer in some) / sum(layer.ms for layer in some)
+        for some in ([layer for layer in layers if layer.kind == "convolution int8"], layers)
+    ]
+    return f"{shares[0]:.0%} in its INT8 convolutions, and {shares[1]:.0%} in all"
 
 
 def on_one_core(models: Models) -> list[float]:
     """In a process of its own, since thread pools size themselves when they start."""
     script = (
         "import sys, pathlib; from benchmarks.untuned import *; m = Models(pathlib.Path(sys.argv[1])); "
-        "print(*race(m, m.frame()))"
+        "print(*race(m, m.frame(), same_input=True))"
     )
     done = subprocess.run(
         ["taskset", "-c", "0", sys.executable, "-c", script, models.data], capture_output=True, check=True
@@ -79,24 +94,27 @@ def main() -> None:
     data = parser.parse_args().data
     nano = Models(data)
     frame = nano.frame()
+    small, medium = (Models(data, scaled_up(scale)) for scale in "sm")
     cases = {
         "4K frame": lambda: race(nano, nano.frame((2160, 3840))),
         "Portrait 720x1280 frame": lambda: race(nano, nano.frame((1280, 720))),
         "Crowded: conf 0.001, 300 boxes": lambda: race(nano, frame, conf=0.001),
-        "One core": lambda: on_one_core(nano),
         f"Command line, {FOLDER_SIZE:,} COCO images, each": lambda: over_a_folder(nano),
-        "Batch of 8 (float)": lambda: race(nano, [frame] * 8, "cpu", batch=8),
-        "320 px (float)": lambda: race(Models(data, imgsz=320), frame, "cpu"),
-        "1280 px (float)": lambda: race(Models(data, imgsz=1280), frame, "cpu"),
-        "s scale, untrained (float)": lambda: race(Models(data, scaled_up("s")), frame, "cpu"),
-        "m scale, untrained (float)": lambda: race(Models(data, scaled_up("m")), frame, "cpu"),
+        "Same input: one core": lambda: on_one_core(nano),
+        "Same input: 320 px": lambda: race(Models(data, imgsz=320), frame, same_input=True),
+        "Same input: 1280 px": lambda: race(Models(data, imgsz=1280), frame, same_input=True),
+        "Same input: a Swin block": lambda: race(Models(data, with_swin_block(data)), frame, same_input=True),
+        "Same input: s scale, untrained": lambda: race(small, frame, same_input=True),
+        "Same input: m scale, untrained": lambda: race(medium, frame, same_input=True),
     }
     rows = [
         [name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}x"]
         for name, run in cases.items()
         for theirs, ours in [run()]
     ]
-    publish(PAGE, "untuned", markdown(["Work", "Ultralytics, ms", "mqa-deploy, ms", "Ratio"], rows))
+    table = markdown(["Work", "Ultralytics, ms", "mqa-deploy, ms", "Ratio"], rows)
+    peaks = f"the n scale reaches {share_of_peak(nano)}.\nThe m scale reaches {share_of_peak(medium)}."
+    publish(PAGE, "untuned", f"{table}\n\nOf one core's INT8 peak, {peaks}")
 
 
 if __name__ == "__main__":
