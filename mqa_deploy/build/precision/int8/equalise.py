@@ -49,7 +49,7 @@ class ChannelMap:
 
     def is_origin(self, value: ir.Value) -> bool:
         """Whether the tensor's channels are computed here, rather than passed on from another tensor."""
-        return self.channels[value][0].made_in is value
+        return all(channel.made_in is value for channel in self.channels[value])
 
     def _follow_back(self, value: ir.Value) -> list[Channel]:
         node, shape = value.producer(), self._editor.shape(value)

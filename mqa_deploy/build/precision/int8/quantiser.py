@@ -72,6 +72,10 @@ class Quantiser:
     def with_noise_at(self, site: Site) -> onnx.ModelProto:
         """The float graph with one site's tensors rounded: a quick stand-in for quantising that site alone."""
         editor = Editor(ir.from_proto(self.float_model))
+        if self._scheme.weight_bits < 8:  # then the weights add nearly as much noise as the tensors do
+            for node in [node for node in editor.graph if node.name in site.convs]:
+                rounded = self._rounded[node.name or ""]
+                set_weights(editor, node, rounded.values, rounded.bias)
         scale, zero, shift = self._grid(site)
         same_grid = Grid(scale, np.array(-round(shift / float(scale)), np.int8)) if shift else Grid(scale, zero)
         place_pairs(editor, site, same_grid, carries_integers=True)
@@ -89,8 +93,8 @@ def _range_of(site: Site, statistics: Statistics, gains: dict[str, np.ndarray]) 
     """The lowest and highest value of the site's tensors, once they are equalised."""
     if site.is_image:
         return 0, 255
-    low = min((statistics.ranges[name].low * gains.get(name, 1)).min() for name in site.tensors)
-    high = max((statistics.ranges[name].high * gains.get(name, 1)).max() for name in site.tensors)
+    low = min((statistics.ranges[name].low * gains.get(name, 1)).min(initial=0) for name in site.tensors)
+    high = max((statistics.ranges[name].high * gains.get(name, 1)).max(initial=0) for name in site.tensors)
     return low, max(high, 1e-6)
 
 
