@@ -116,10 +116,10 @@ def _elementwise(call: Call) -> list[Shape]:
 def _convolution_or_pool(call: Call) -> list[Shape]:
     node = call.node
     batch, channels, *sides = call.shape()
-    if attribute(node, "ceil_mode"):
-        raise Unknown
     kernel = attribute(node, "kernel_shape") or call.shape(1)[2:]
     strides = attribute(node, "strides", [1] * len(sides))
+    if attribute(node, "ceil_mode") and max(strides) > 1:
+        raise Unknown
     dilations = attribute(node, "dilations", [1] * len(sides))
     pads = attribute(node, "pads", [0, 0] * len(sides))
     pads_to_same_size = attribute(node, "auto_pad") in ("SAME_UPPER", "SAME_LOWER")
@@ -133,6 +133,29 @@ def _convolution_or_pool(call: Call) -> list[Shape]:
         require_at_most(1, side + growth)
         result.append((side + (growth + strides[index] - 1)) // strides[index])
     return [tuple(result)] * len(node.outputs)
+
+
+def _transposed_convolution(call: Call) -> list[Shape]:
+    node = call.node
+    batch, _, *sides = call.shape()
+    if attribute(node, "output_shape") or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        raise Unknown
+    _, outputs_of_group, *kernel = call.shape(1)
+    strides = attribute(node, "strides", [1] * len(sides))
+    dilations = attribute(node, "dilations", [1] * len(sides))
+    pads = attribute(node, "pads", [0, 0] * len(sides))
+    extra = attribute(node, "output_padding", [0] * len(sides))
+    result = [batch, outputs_of_group * attribute(node, "group", 1)]
+    for index, side in enumerate(sides):
+        uncut = (side - 1) * strides[index] + (kernel[index] - 1) * dilations[index] + 1 + extra[index]
+        result.append(uncut - pads[index] - pads[index + len(sides)])
+    return [tuple(result)]
+
+
+def _depth_to_space(call: Call) -> list[Shape]:
+    batch, channels, height, width = call.shape()
+    block = attribute(call.node, "blocksize")
+    return [(batch, channels // (block * block), height * block, width * block)]
 
 
 def _resize(call: Call) -> list[Shape]:
@@ -191,7 +214,9 @@ def _slice(call: Call) -> list[Shape]:
     return [tuple(shape)]
 
 
-def _backward_length(size: Dim, start: Dim, end: Dim, step: Dim) -> int:
+def _backward_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
+    if (start, step) == (-1, -1) and isinstance(end, int) and end <= -ENDLESS:  # a flip
+        return size
     if not (isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int)):
         raise Unknown
     if start < -size or end >= ENDLESS:  # Runtimes and Python clamp these differently.
@@ -227,6 +252,8 @@ RULES: dict[str, Callable[[Call], list[Shape]]] = {
     **dict.fromkeys(POINTWISE | {"Equal", "Greater", "Less", "Mod", "Where", "And", "Or", "Xor"}, _elementwise),
     **dict.fromkeys(("LessOrEqual", "GreaterOrEqual"), _elementwise),
     **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _convolution_or_pool),
+    "ConvTranspose": _transposed_convolution,
+    "DepthToSpace": _depth_to_space,
     "Resize": _resize,
     "Reshape": _reshape,
     "Flatten": _flatten,
