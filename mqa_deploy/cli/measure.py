@@ -245,7 +245,7 @@ def inspect(model: Model, code: Code = None, json_file: JsonFile = None) -> None
 def _shortened(fact: Any) -> str:
     """A fact of any type as the text of one table cell."""
     if isinstance(fact, dict):
-        lines = [f"{name}: {_shortened(item)}" for name, item in fact.items() if item is not None]
+        lines = [f"{name}: {_shortened(item)}" for name, item in fact.items() if item not in (None, (), [])]
         return "\n".join(line.replace("\n", ", ") for line in lines)
     if isinstance(fact, list | tuple):
         shown = ", ".join(map(str, fact[:MAX_ITEMS_SHOWN]))

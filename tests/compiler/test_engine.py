@@ -187,6 +187,20 @@ def test_a_damaged_program_gives_an_error_or_stays_inside_its_memory(seeds, monk
     assert survivors < len(seeds) / 2
 
 
+def test_no_flipped_bit_in_the_archives_directory_escapes_as_another_error(int8_engine, tmp_path):
+    whole, refused = int8_engine.path.read_bytes(), 0
+    directory = whole.index(b"PK\1\2", len(whole) - 400)
+    for bit in range(8 * 60):
+        changed = bytearray(whole)
+        changed[directory + bit // 8] ^= 1 << bit % 8
+        (tmp_path / "m.cpu").write_bytes(changed)
+        try:
+            CpuEngine.load(tmp_path / "m.cpu")
+        except DeployError:
+            refused += 1
+    assert refused > 100
+
+
 def test_a_file_that_lost_its_program_is_called_damaged(int8_engine, tmp_path):
     CpuEngine.load(int8_engine.path)._replace(program=b"").save(tmp_path / "m.cpu")
     with pytest.raises(DeployError, match="truncated, damaged"):

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import msgspec
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from mqa_deploy import DeployError
+from mqa_deploy.build import build_engine
 from mqa_deploy.build.precision.int8.quantiser import Quantiser
 from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.checking.tensors import GraphRun, rms_error
@@ -104,6 +107,13 @@ BLOCKS = {
     "squeeze and excite": (lambda: Net(squeeze_and_excite, gate=conv()), ["ReduceMean", "Sigmoid"]),
     "unknown layer": (lambda: Net(unknown_layer_with_two_readers, first=conv(), second=conv()), ["Sin", "Cos"]),
     "ReLU6": (lambda: Net(lambda net, x: functional.relu6(8 * net.before(x)), before=conv()), ["Clip"]),
+    "almost ReLU": (lambda: Net(lambda _, x: x * (100 * x).sigmoid()), ["Sigmoid"]),
+    "transposed convolution": (
+        lambda: nn.Sequential(conv(size=3, stride=2), nn.ConvTranspose2d(32, 32, 3, 2, 1, output_padding=1, groups=2)),
+        ["ConvTranspose"],
+    ),
+    "pixel shuffle": (lambda: nn.Sequential(conv(32, 128, 3, stride=2), nn.PixelShuffle(2)), ["DepthToSpace"]),
+    "flip": (lambda: Net(lambda _, x: x.flip(3)), ["Slice"]),
     "channel shuffle": (lambda: Net(channel_shuffle), ["Transpose"]),
     "bilinear": (
         lambda: nn.Sequential(conv(size=3, stride=2), nn.Upsample(scale_factor=2, mode="bilinear")),
@@ -191,3 +201,16 @@ def test_weights_rounded_for_avx2_let_it_take_four_words_at_once():
         depths[bits] = {safe_depth(AVX2, [one]) for one in words}
         assert min(np.abs(one).max() for one in words) > 40
     assert depths[7] == {4} and 4 not in depths[8]
+
+
+def test_a_part_with_no_channels_is_quantised():
+    detector = SmallDetector(Net(lambda net, x: net.after(torch.cat(x.split([0, CHANNELS], 1), 1)), after=conv()))
+    quantiser = Quantiser(detector.to_graph(), SCHEME, [probe_images((1, *one, 3)) for one in CANVASES])
+    assert largest_error(compiled_engine(quantiser.quantise(quantiser.sites)), detector.expected) < 0.05
+
+
+def test_a_convolution_whose_input_can_be_empty_is_refused(tmp_path):
+    block = Net(lambda net, x: net.after(functional.pad(x[:, :, 4:], (0, 0, 0, 4))), after=conv(size=3))
+    onnx.save(SmallDetector(block).to_graph(optimised=False), tmp_path / "m.onnx")
+    with pytest.raises(DeployError, match="is empty on the smallest canvases"):
+        build_engine(tmp_path / "m.onnx", target="cpu")

@@ -92,7 +92,7 @@ class Case:
         """The kernel, with a random finish and stores."""
         height, width, channels = sums.shape
         scale, bias = self.rng.uniform(1, 3, channels) / (sums.std() or 1), self.rng.normal(size=channels)
-        scale = np.minimum(scale, 8 / (np.abs(sums).max() or 1))
+        scale = np.minimum(scale, 8 / (np.abs(sums).max() or 1e4))  # all of a window may lie in the padding
         finish, result, error = [self.assembler.affine(channels, scale, bias)], sums * scale + bias, 2e-4
         for operation in self.rng.permutation(["activation", "combination", "gain"])[: self.number(0, 3)]:
             if operation == "activation":

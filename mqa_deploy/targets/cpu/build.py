@@ -3,7 +3,9 @@
 from dataclasses import asdict, replace
 
 import msgspec
+import numpy as np
 import onnx
+import onnx_ir as ir
 
 from mqa_deploy.build.checks import latencies, require_match
 from mqa_deploy.build.options import TensorRTOptions, refuse_tensorrt_options
@@ -15,6 +17,9 @@ from mqa_deploy.core.errors import DeployError
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import save_onnx, write_manifest
 from mqa_deploy.core.progress import Progress
+from mqa_deploy.graph_opt.analysis.dims import samples_of
+from mqa_deploy.graph_opt.editor import Editor
+from mqa_deploy.graph_opt.nodes import op_of, operand
 from mqa_deploy.runtime.backends import Backend, DeviceOptions
 from mqa_deploy.targets.cpu.compiler.lowering import NotLowered, lower
 from mqa_deploy.targets.cpu.convert import to_openvino
@@ -37,6 +42,7 @@ def build(request: Request) -> Built:
         raise DeployError(f"This ONNX is already {request.manifest.precision}, for TensorRT. Use the FP32 export.")
     uses_bf16 = request.precision != "fp32" and has_bf16(ov.Core())
     graph, manifest = request.optimised_for("cpu")
+    refuse_empty_convolutions(graph)
     request.progress("Converting for OpenVINO")
     if uses_bf16:
         in_float = to_cpu_engine(graph, replace(manifest, precision="bf16"), CpuRecord("bf16"))
@@ -62,6 +68,18 @@ def build(request: Request) -> Built:
         save_onnx(graph, request.save_onnx)
     engine.save(request.output)
     return Built(request.output, engine.manifest, True, error, latency, list(notes))
+
+
+def refuse_empty_convolutions(graph: onnx.ModelProto) -> None:
+    """OpenVINO gives wrong numbers, and no error, for a convolution that sees nothing but its own padding."""
+    editor = Editor(ir.from_proto(graph))
+    for node in (node for node in editor.graph if op_of(node) == "Conv"):
+        shape = editor.shapes[operand(node)].shape or ()
+        if any(np.min(samples_of(side)) == 0 for side in shape[2:]):
+            raise DeployError(
+                f"The input of {node.name} is empty on the smallest canvases, which a cpu engine would get wrong. "
+                "Export the model for one size, with --imgsz HxW."
+            )
 
 
 def to_cpu_engine(model: onnx.ModelProto, manifest: Manifest, record: CpuRecord) -> CpuEngine:

@@ -69,6 +69,7 @@ class _Threaded:
 
     def __init__(self, data: bytes, threads: int) -> None:
         self.lanes = Pool(partial(_Lane, threads), threads)
+        # Started on first use. A fork frees them with this object.
         self.helpers = Reopened(partial(Helpers, threads - 1), survives_forks=False)
         self._data, self._lock = data, threading.Lock()
         self._openvino: Any = None
@@ -100,7 +101,7 @@ class CompiledBackend(Backend):
         self._plans: RecentCache[Plan] = RecentCache(CACHED_PLANS)
         self.workers = min(device_options.library_threads or device_options.cores, MAX_WORKERS)
         self._threaded = Reopened(partial(_Threaded, self._data, self.workers))
-        self._frames_running: list[None] = []
+        self._busy_lanes: set[_Lane] = set()
         self.description = f"generated {isa.name} kernels on cpu, {self.manifest.precision}"
         if operators := sorted({name for step in self._program.foreign_steps for name in step.operators}):
             self.description += f", with OpenVINO for {', '.join(operators)}"
@@ -116,13 +117,13 @@ class CompiledBackend(Backend):
         with between_forks():
             threaded = self._threaded.get()
             with threaded.lanes.borrow() as lane:
-                is_shared = self.workers > 1 and not overlapped and not self._frames_running
+                is_shared = self.workers > 1 and not overlapped and not self._busy_lanes
                 execution = self._execution(threaded, lane, canvas, self.workers if is_shared else 1)
-                self._frames_running.append(None)
+                self._busy_lanes.add(lane)
                 try:
                     yield CompiledRunner(self.manifest, execution, threaded.helpers.get() if is_shared else None)
                 finally:
-                    self._frames_running.pop()
+                    self._busy_lanes.remove(lane)
 
     def infer(self, images: np.ndarray) -> Tensors:
         each = [Backend.infer(self, image[None]) for image in images]

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -68,7 +69,7 @@ class CpuEngine(NamedTuple):
                 if read_record(CpuRecord, manifest.build.engine, path).runs_on != "OpenVINO":
                     members += [PROGRAM_MEMBER, PROGRAM_DATA_MEMBER]
                 return cls(manifest, *map(archive.read, members))
-        except (zipfile.BadZipFile, KeyError, OSError, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, KeyError, OSError, EOFError, RuntimeError, ValueError) as error:
             raise DeployError(
                 f"{path} is truncated, damaged or not a cpu engine ({brief(error)}). "
                 "Copy it again, or run: mqa-deploy build-engine --target cpu"

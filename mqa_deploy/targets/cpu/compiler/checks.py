@@ -33,6 +33,7 @@ def require(holds: object, fault: str) -> None:
 def check_program(program: Program, data: bytes) -> None:
     require(program.image.buffer < len(program.buffers), "the image has no buffer")
     require(all(one.format.dtype == "uint8" or not one.format.zero for one in program.buffers), "a zero point is stray")
+    require(program.sizes.dtype == "int64", "its sizes are not whole numbers")
     written = {program.image.buffer, *(index for index, one in enumerate(program.buffers) if one.content)}
     for step in program.steps:
         require(written.issuperset(step.buffers_read()), f"{step.name} reads a buffer that nothing has written")

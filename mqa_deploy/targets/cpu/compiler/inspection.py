@@ -61,12 +61,12 @@ def named_tensors(execution: Execution) -> dict[str, np.ndarray]:
     runs = execution.steps(-np.inf, None, _one_by_one(execution))
     for step, run in zip(execution.plan.program.steps, runs, strict=True):
         run()
-        if isinstance(step, Kernel) and step.tensor:
+        if isinstance(step, Kernel) and step.result_name:
             view = step.stores[0]
             format, width = memory.format(view.buffer), memory.number(view.width)
             offset = memory.offsets[view.buffer] + memory.number(view.start) * format.itemsize
             shape = 1, view.channels, memory.number(view.height), width
             strides = [format.itemsize * stride for stride in (0, 1, width * view.pitch, view.pitch)]
             stored = np.ndarray(shape, format.dtype, execution.block, offset, strides)
-            tensors[step.tensor] = (stored.astype(np.float32) - format.zero) * format.scale
+            tensors[step.result_name] = (stored.astype(np.float32) - format.zero) * format.scale
     return tensors

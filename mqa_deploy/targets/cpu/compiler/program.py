@@ -171,8 +171,8 @@ class Kernel(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tru
     finish: Annotated[list[Finish], Meta(max_length=MAX_PARTS)] = []
     stores: Annotated[list[MapView], Meta(max_length=MAX_PARTS)] = []
     demand: Demand | None = None
-    tensor: str | None = None
-    """The name of its result in the ONNX, if that is an ordinary feature map."""
+    result_name: str | None = None
+    """In the ONNX, if the result is an ordinary feature map there."""
 
     def inputs(self) -> list[MapView]:
         raise NotImplementedError

@@ -18,7 +18,6 @@ from mqa_deploy.targets.cpu.compiler.program import (
     Dense,
     Finish,
     Format,
-    Kernel,
     MapView,
     PerChannel,
     Size,
@@ -80,11 +79,11 @@ class Assembler:
         self.steps.append(step)
         return Origin(height, width, channels, step)
 
-    def extend(self, kernel: Kernel, finish: Finish) -> None:
+    def extend(self, kernel: Any, finish: Finish) -> None:
         """The kernel moves to the end, since what it now also reads may have been made after it."""
         kernel.finish.append(finish)
-        kernel.tensor = None
-        self.steps.sort(key=lambda step: step is kernel)
+        kernel.result_name = None
+        self.steps = [*(step for step in self.steps if step is not kernel), kernel]
 
     def read(self, part: Part, format: Format) -> MapView:
         origin = part.origin

@@ -57,7 +57,8 @@ def lower(model: onnx.ModelProto, manifest: Manifest, float_peaks: dict[str, flo
         lowering.assembler.layer = "outputs"
         written = {value.name or "": write_output(lowering, value) for value in editor.graph.outputs}
     except (Declined, Unknown) as reason:
-        raise NotLowered("the sizes of the graph's tensors cannot be worked out ahead of a run") from reason
+        unknown = (node.name for node in editor.graph if editor.shapes[node.outputs[0]].shape is None)
+        raise NotLowered(f"the size of what {next(unknown, 'it')} computes is not known ahead of a run") from reason
 
     assembler, outputs = lowering.assembler, {name: one.tensor for name, one in written.items()}
     assembler.steps[:] = _needed_steps(assembler.steps, list(outputs.values()))
@@ -103,7 +104,7 @@ def _name_result(lowering: Lowering, value: ir.Value) -> None:
     if tensor and tensor.is_private and tensor.is_channels_first and op_of(value.producer()) not in VIEW_OPS:
         part, *others = tensor.map.parts
         if part.origin.kernel and not others:
-            part.origin.kernel.tensor = value.name
+            part.origin.kernel.result_name = value.name
 
 
 def _needed_steps(steps: list[Step], outputs: list[Dense]) -> list[Step]:

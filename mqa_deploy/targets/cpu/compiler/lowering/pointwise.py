@@ -18,13 +18,14 @@ from mqa_deploy.targets.cpu.compiler.lowering.state import Lowering
 from mqa_deploy.targets.cpu.compiler.program import MAX_PARTS, Activate, Attend, Combine, Finish
 
 # An activation is known by its values, so that it does not matter how it is written. GELU's tanh form counts as GELU.
-TEST_POINTS = np.concatenate([np.linspace(-12, 12, 193), [-1e4, -300, -40, 40, 300, 1e4]]).astype(np.float32)
+_MAGNITUDES = np.sort([*np.geomspace(1e-5, 1e4, 120), *np.linspace(0.07, 12, 100)])
+TEST_POINTS = np.concatenate([-_MAGNITUDES, [0], _MAGNITUDES]).astype(np.float32)
 ACTIVATIONS: dict[Any, np.ndarray] = {
     "silu": TEST_POINTS * (1 + np.tanh(TEST_POINTS / 2)) / 2,
     "gelu": TEST_POINTS * (1 + np.vectorize(math.erf)(TEST_POINTS / math.sqrt(2))) / 2,
     "relu": np.maximum(TEST_POINTS, 0),
 }
-TOLERANCE = 6e-4
+TOLERANCE = np.minimum(6e-4, 1e-3 * np.abs(TEST_POINTS)) + 1e-5 * np.abs(TEST_POINTS)
 
 
 def lower_pointwise(lowering: Lowering, node: ir.Node) -> None:
@@ -47,9 +48,7 @@ def _lower_activation(lowering: Lowering, first: ir.Node, value: ir.Value) -> No
     activation = Activation.after(value, first)
     found = _at_test_points(lowering.editor, activation)
     factor = float(found[-1] / TEST_POINTS[-1])
-    matches = [
-        name for name, known in ACTIVATIONS.items() if np.allclose(found, factor * known, 1e-5, factor * TOLERANCE)
-    ]
+    matches = [name for name, known in ACTIVATIONS.items() if (abs(found - factor * known) <= factor * TOLERANCE).all()]
     if not matches or not 0 < factor < math.inf:
         raise Declined("it is no activation that has a kernel")
     tensor = _finished(lowering, lowering.tensor(value, activation.nodes), lambda _: Activate(matches[0]))
