@@ -204,7 +204,7 @@ def marks(case):
 
 def attention(case):
     """In windows, with several heads that may share their keys and values."""
-    down, across, side, heads = case.number(1, 2), case.number(1, 3), case.choose([1, 2, 4, 7]), case.number(1, 3)
+    down, across, side, heads = case.number(1, 2), case.number(1, 3), case.choose([1, 2, 7, 11]), case.number(1, 3)
     height, width, key_heads = down * side, across * side, case.choose([1, heads])
     key_width, value_width = case.choose(CHANNELS[:8]), case.choose(CHANNELS[:10])
 

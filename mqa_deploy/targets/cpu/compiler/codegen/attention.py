@@ -18,6 +18,8 @@ from mqa_deploy.targets.cpu.compiler.program import Attend
 BLOCK, BLOCK_BYTES = vector(FLOAT, QUERY_BLOCK), 4 * QUERY_BLOCK
 MAX_KEYS_AT_ONCE = 10
 QUERIES_AT_ONCE = 4
+# The values of this many keys stay in the first-level cache while all of a block's queries use them.
+KEYS_IN_CACHE = 50
 # The scores are scaled by this, so that the softmax takes powers of two.
 LOG2_E = math.log2(math.e)
 
@@ -107,16 +109,24 @@ class _Attention:
 
     def _weigh_values(self) -> None:
         code, width = self._code, self._step.value_width
+        for start, count in code.chunks(QUERY_BLOCK * width, code.isa.lanes):
+            self._results.start.at(start * 4).store(code.number(vector(FLOAT, count), 0))
         vectors = 4 if code.isa.accumulators >= 4 * QUERIES_AT_ONCE else 2
-        for feature, count in code.chunks(width, vectors * code.isa.lanes):
-            with code.loop(self._count, QUERIES_AT_ONCE) as first:
-                type = vector(FLOAT, count)
-                totals = [Variable(code.number(type, 0)) for _ in range(QUERIES_AT_ONCE)]
-                with code.loop(self._key_count) as key:
-                    values = self._token("values", self._key_count, key).at(feature * 4).load(type)
-                    weights = self._scores.at(key * BLOCK_BYTES + first * 4)
-                    for query, total in enumerate(totals):
-                        total.value = weights.at(query * 4).load(FLOAT).splat(count).times_plus(values, total.value)
-                for query, total in enumerate(totals):
-                    inverse = self._inverse_totals.at((first + query) * 4).load(FLOAT).splat(count)
-                    self._results.start.at(((first + query) * width + feature) * 4).store(total.value * inverse)
+        with code.loop(self._key_count, KEYS_IN_CACHE) as first_key:
+            for feature, count in code.chunks(width, vectors * code.isa.lanes):
+                with code.loop(self._count, QUERIES_AT_ONCE) as first_query:
+                    self._add_values(first_key, first_query, feature, count)
+
+    def _add_values(self, first_key: Value, first_query: Value, feature: Value, count: int) -> None:
+        """What some keys add to `count` features of a few queries' results."""
+        code, type = self._code, vector(FLOAT, count)
+        totals = [Variable(code.number(type, 0)) for _ in range(QUERIES_AT_ONCE)]
+        with code.loop((self._key_count - first_key).min(KEYS_IN_CACHE)) as index:
+            values = self._token("values", self._key_count, first_key + index).at(feature * 4).load(type)
+            weights = self._scores.at((first_key + index) * BLOCK_BYTES + first_query * 4)
+            for query, total in enumerate(totals):
+                total.value = weights.at(query * 4).load(FLOAT).splat(count).times_plus(values, total.value)
+        for query, total in enumerate(totals):
+            inverse = self._inverse_totals.at((first_query + query) * 4).load(FLOAT).splat(count)
+            result = self._results.start.at(((first_query + query) * self._step.value_width + feature) * 4)
+            result.store(total.value.times_plus(inverse, result.load(type)))
