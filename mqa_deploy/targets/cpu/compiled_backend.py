@@ -67,8 +67,8 @@ class _Lane:
 class _Threaded:
     """Everything that keeps threads alive."""
 
-    def __init__(self, data: bytes, threads: int) -> None:
-        self.lanes = Pool(partial(_Lane, threads), threads)
+    def __init__(self, data: bytes, threads: int, lanes: int) -> None:
+        self.lanes = Pool(partial(_Lane, threads), lanes)
         # Started on first use. A fork frees them with this object.
         self.helpers = Reopened(partial(Helpers, threads - 1), survives_forks=False)
         self._data, self._lock = data, threading.Lock()
@@ -100,7 +100,10 @@ class CompiledBackend(Backend):
         self._code = MachineCode(generated_for(self._program, self._data, isa))
         self._plans: RecentCache[Plan] = RecentCache(CACHED_PLANS)
         self.workers = min(device_options.library_threads or device_options.cores, MAX_WORKERS)
-        self._threaded = Reopened(partial(_Threaded, self._data, self.workers))
+        # A stream has one thread more than there are cores, and making it wait for a lane leaves a core idle now and
+        # then. It waits only where the user has set a number of threads, which must not be exceeded.
+        lanes = self.workers if device_options.threads else self.workers + 1
+        self._threaded = Reopened(partial(_Threaded, self._data, self.workers, lanes))
         self._busy_lanes: set[_Lane] = set()
         self.description = f"generated {isa.name} kernels on cpu, {self.manifest.precision}"
         if operators := sorted({name for step in self._program.foreign_steps for name in step.operators}):
