@@ -14,11 +14,11 @@ from mqa_deploy.build import build_engine
 from mqa_deploy.build.precision.int8 import search
 from mqa_deploy.build.precision.int8.sensitivity import choose_int8_sites
 from mqa_deploy.build.source import as_onnx
-from mqa_deploy.checking.probes import probe_images
 from mqa_deploy.core.files import write_files
 from mqa_deploy.core.progress import silent
 from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
+from mqa_deploy.export.check import images_to_check
 from mqa_deploy.graph_opt import optimize
 from mqa_deploy.runtime.media.images import load_image
 from mqa_deploy.runtime.media.video import VideoFile
@@ -44,19 +44,19 @@ class Models:
         self.checkpoint = Path(shutil.copyfile(source, self.folder / "model.pt"))
         paste_blocks(self.code)
 
-    def ours(self, kind: str, batch: int = 1) -> Path:
+    def ours(self, kind: str) -> Path:
         """`kind` is "onnx", "cpu" or "int8"."""
-        path = self.folder / {"onnx": f"b{batch}.onnx", "cpu": f"b{batch}.cpu", "int8": f"b{batch}-int8.cpu"}[kind]
+        path = self.folder / {"onnx": "ours.onnx", "cpu": "ours.cpu", "int8": "ours-int8.cpu"}[kind]
         if not path.exists() and kind == "onnx":
-            export(self.checkpoint, path, code=[self.code], imgsz=self.imgsz, batch=batch)
+            export(self.checkpoint, path, code=[self.code], imgsz=self.imgsz)
         elif not path.exists() and kind == "int8" and self.is_only_timed:
-            quantised_for_timing(self.ours("onnx", batch), self.calibration).save(path)
+            quantised_for_timing(self.ours("onnx"), self.calibration).save(path)
         elif not path.exists():
             int8: dict[str, Any] = {"precision": "int8", "data": self.calibration} if kind == "int8" else {}
-            build_engine(self.ours("onnx", batch), path, target="cpu", **int8)
+            build_engine(self.ours("onnx"), path, target="cpu", **int8)
         return path
 
-    def theirs(self, kind: str, batch: int = 1) -> Path:
+    def theirs(self, kind: str) -> Path:
         """`kind` is "pt", "onnx", "openvino", "int8" or "engine", exported with Ultralytics' defaults."""
         from ultralytics import YOLO
 
@@ -65,14 +65,14 @@ class Models:
         if kind == "pt":
             return self.checkpoint
         suffix = {"onnx": ".onnx", "engine": ".engine"}.get(kind, f"_{kind}_openvino_model")
-        path = self.folder / f"theirs-b{batch}{suffix}"
+        path = self.folder / f"theirs{suffix}"
         if not path.exists():
             options: dict[str, Any] = {"format": kind, "quantize": 16 if kind == "engine" else None}
             if kind == "int8":
                 options = {"format": "openvino", "quantize": 8, "data": self._calibration_yaml()}
                 options["fraction"] = FEW_IMAGES / 128 if self.is_only_timed else 1.0
             with no_downloads():
-                Path(YOLO(self.checkpoint).export(imgsz=self.imgsz, batch=batch, **options)).rename(path)
+                Path(YOLO(self.checkpoint).export(imgsz=self.imgsz, **options)).rename(path)
         return path
 
     def frame(self, size: tuple[int, int] = (720, 1280)) -> np.ndarray:
@@ -158,7 +158,8 @@ def scaled_up(scale: str) -> Path:
         # With BatchNorm's initial statistics the signal dies out, and with a gain of 1 it amplifies rounding errors.
         for norm in (layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
             torch.nn.init.constant_(norm.weight, 0.25)
-        images = torch.from_numpy(probe_images((4, 320, 320, 3))).permute(0, 3, 1, 2) / 255
+        # The statistics cover the extreme images of the export's check too, which would otherwise blow it up.
+        images = torch.from_numpy(np.concatenate(list(images_to_check([(1, 320, 320, 3)])))).permute(0, 3, 1, 2) / 255
         torch.optim.swa_utils.update_bn([images], model)
         torch.save({"model": model.half(), "train_args": {"imgsz": 640}}, path)
     return path
