@@ -21,6 +21,7 @@ from mqa_deploy.graph_opt import optimize
 from mqa_deploy.models import MobileMQA, WindowAttention
 from mqa_deploy.models.graft import Plan, graft
 from mqa_deploy.targets.cpu import build as cpu
+from mqa_deploy.targets.cpu import convert
 from mqa_deploy.targets.tensorrt import builder as tensorrt_builder
 from mqa_deploy.targets.tensorrt import graph as tensorrt_graph
 from mqa_deploy.targets.tensorrt.builder import Builder
@@ -186,8 +187,8 @@ def test_openvino_keeps_the_reshapes_around_windows_whose_outer_shapes_agree(has
         return mixed.reshape(3, 2, 4, 4, 16).transpose(1, 2).reshape(1, 12, 8, 16).roll(-2, 1).permute(0, 3, 1, 2)
 
     net, maps = randomised(Net(attend, qkv=torch.nn.Conv2d(16, 48, 1))), torch.randn(1, 16, 12, 8)
-    converted = cpu._convert(optimize(to_onnx(net, maps.shape), "cpu").model)
-    compiled = cpu.ov.Core().compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    converted = convert._convert(optimize(to_onnx(net, maps.shape), "cpu").model)
+    compiled = convert.ov.Core().compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     (found,) = compiled(maps.numpy()).values()
     np.testing.assert_allclose(found, net(maps).detach(), atol=1e-4)
 

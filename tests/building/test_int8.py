@@ -53,7 +53,8 @@ def test_a_cpu_engine_keeps_its_accuracy_and_reports_it(int8_engine, onnx_file, 
     assert mean_ap(int8_engine.path, data_yaml) > mean_ap(onnx_file, data_yaml) - 2
 
 
-def test_openvino_really_runs_it_in_integers(int8_engine, canvases):
+def test_openvino_really_runs_it_in_integers(int8_engine, canvases, monkeypatch):
+    monkeypatch.setattr("mqa_deploy.targets.cpu.run.instruction_set", lambda: None)
     with Detector(int8_engine.path) as detect:
         kinds = [layer.kind for layer in detect.backend.layer_times(canvases[0], 1) if layer.kind.startswith("Conv")]
     assert sum(kind.endswith(("u8", "i8")) for kind in kinds) > len(kinds) / 2

@@ -5,6 +5,7 @@ import numpy as np
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.runtime.backends.base import Runner
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
+from mqa_deploy.targets.cpu.compiled_backend import CompiledRunner
 
 GONE = -30
 
@@ -81,3 +82,6 @@ def plant(monkeypatch, precision, defect):
         runner._outputs = spoil(outputs, runner.images, runner.manifest, defect) if is_victim else outputs
 
     monkeypatch.setattr(Runner, "run", run)
+    # Generated kernels choose their candidates as they run, which would be before the defect.
+    monkeypatch.setattr(CompiledRunner, "run", run)
+    monkeypatch.setattr(CompiledRunner, "candidates", Runner.candidates)
