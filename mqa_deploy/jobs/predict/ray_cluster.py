@@ -7,8 +7,9 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from mqa_deploy.core.errors import DeployError, brief
 from mqa_deploy.core.extras import require
@@ -16,6 +17,7 @@ from mqa_deploy.core.patching import replaced
 
 # The address with which Ray starts a new cluster on this machine.
 LOCAL = "local"
+THREAD_WAIT_SECONDS = 3
 
 
 @contextmanager
@@ -32,6 +34,22 @@ def connected(address: str | None) -> Iterator[None]:
     finally:
         if not was_connected:
             ray.shutdown()
+
+
+@contextmanager
+def outlasting_new_threads() -> Iterator[None]:
+    """Waits a little for the threads that the block started.
+
+    Ray Data's threads run on briefly after a stopped job. If one calls Ray once it is shut down, the process exits.
+    """
+    before = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        deadline = time.monotonic() + THREAD_WAIT_SECONDS
+        for thread in set(threading.enumerate()) - before:
+            with suppress(RuntimeError, AssertionError):  # one that Python did not start cannot be joined
+                thread.join(max(deadline - time.monotonic(), 0))
 
 
 @contextmanager

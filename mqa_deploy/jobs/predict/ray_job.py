@@ -8,7 +8,7 @@ import math
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from mqa_deploy.core.targets import model_files, target_of
 from mqa_deploy.jobs.predict.folder import OutputFolder, Saving, open_folder
 from mqa_deploy.jobs.predict.growing import Record
 from mqa_deploy.jobs.predict.inputs import Inputs, has_changed, stamp_of
-from mqa_deploy.jobs.predict.ray_cluster import connected
+from mqa_deploy.jobs.predict.ray_cluster import connected, outlasting_new_threads
 from mqa_deploy.jobs.predict.ray_worker import Worker, record_of
 from mqa_deploy.jobs.predict.report import Reporter
 from mqa_deploy.runtime import Detector
@@ -139,7 +139,9 @@ def _detecting(
     with connected(address):
         dataset = _map_workers(model, paths, detector_options)
         dataset.context.enable_progress_bars = False  # the caller's `progress` takes their place
-        yield dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+        with outlasting_new_threads(), closing(iter(batches)) as tables:
+            yield tables
 
 
 def _map_workers(model: Path, paths: list[str], detector_options: dict[str, Any]) -> Any:
