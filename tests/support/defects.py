@@ -84,4 +84,4 @@ def plant(monkeypatch, precision, defect):
     monkeypatch.setattr(Runner, "run", run)
     # Generated kernels choose their candidates as they run, which would be before the defect.
     monkeypatch.setattr(CompiledRunner, "run", run)
-    monkeypatch.setattr(CompiledRunner, "candidates", Runner.candidates)
+    monkeypatch.setattr(CompiledRunner, "_rows_above_floor", Runner._rows_above_floor)

@@ -78,12 +78,15 @@ class Runner(ABC):
 
     def candidates(self, index: int) -> Candidates:
         """The anchors of one image that score above the floor, decoded."""
-        kept = rows_above(self.logit_floor, self._outputs[self.task.score_output][index])
+        kept = self._rows_above_floor(index)
         return self._decode({name: output[index, kept] for name, output in self._outputs.items()}, kept)
 
     @abstractmethod
     def infer(self) -> Tensors:
         """The network's outputs for `images`, by name. They are valid until the next call."""
+
+    def _rows_above_floor(self, index: int) -> np.ndarray:
+        return rows_above(self.logit_floor, self._outputs[self.task.score_output][index])
 
     def _decode(self, rows: Tensors, indices: np.ndarray) -> Candidates:
         anchors = anchor_grid(self.images.shape[1:3], self.manifest.strides)

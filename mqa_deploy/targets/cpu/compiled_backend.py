@@ -17,7 +17,7 @@ from mqa_deploy.runtime.backends.pools import Pool, RecentCache
 from mqa_deploy.runtime.forks import Reopened, between_forks
 from mqa_deploy.runtime.tasks.anchors import anchor_grid
 from mqa_deploy.runtime.tasks.base import Tensors
-from mqa_deploy.runtime.tasks.selection import Candidates, Selection
+from mqa_deploy.runtime.tasks.selection import Selection
 from mqa_deploy.targets.cpu.compiler.checks import check_program, require
 from mqa_deploy.targets.cpu.compiler.instruction_sets import InstructionSet
 from mqa_deploy.targets.cpu.compiler.machine_code import MachineCode, generated_for
@@ -44,11 +44,9 @@ class CompiledRunner(Runner):
         self.execution.run(self.logit_floor, self._helpers)
         self._outputs = self.execution.outputs
 
-    def candidates(self, index: int) -> Candidates:
-        if self.execution.marks is None:
-            return super().candidates(index)
-        kept = np.flatnonzero(self.execution.marks.view(bool))
-        return self._decode({name: output[index, kept] for name, output in self._outputs.items()}, kept)
+    def _rows_above_floor(self, index: int) -> np.ndarray:
+        marks = self.execution.marks
+        return super()._rows_above_floor(index) if marks is None else np.flatnonzero(marks.view(bool))
 
     def infer(self) -> Tensors:
         self.execution.run(helpers=self._helpers)
