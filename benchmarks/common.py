@@ -12,9 +12,12 @@ import numpy as np
 
 from mqa_deploy.build import build_engine
 from mqa_deploy.build.precision.int8 import search
+from mqa_deploy.build.precision.int8.quantiser import Quantiser
 from mqa_deploy.build.precision.int8.sensitivity import choose_int8_sites
+from mqa_deploy.build.precision.int8.structure import Site
 from mqa_deploy.build.source import as_onnx
 from mqa_deploy.core.files import write_files
+from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.progress import silent
 from mqa_deploy.datasets import load_dataset
 from mqa_deploy.export import export
@@ -103,8 +106,12 @@ def quantised_for_timing(onnx_file: Path, images: Path) -> CpuEngine:
     rng = np.random.default_rng(0)
     sensitivity = {site: rng.random() * site.share for site in quantiser.sites}
     sites = choose_int8_sites(sensitivity, search.SHARES[0], thorough=True)
+    return engine_without_gate(quantiser, sites, manifest)
+
+
+def engine_without_gate(quantiser: Quantiser, sites: list[Site], manifest: Manifest) -> CpuEngine:
     candidate = search.Candidate(quantiser.quantise(sites), quantiser.float_peaks(sites))
-    record = CpuRecord("f32", scheme.weight_bits)
+    record = CpuRecord("f32", scheme_for_this_cpu().weight_bits)
     return faster_engine(to_cpu_engine(candidate.model, replace(manifest, precision="int8"), record), candidate)[0]
 
 

@@ -6,7 +6,7 @@ Every variant is a cpu engine of stock yolo26n, calibrated on the same images an
 import argparse
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,21 +14,19 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 
-from benchmarks.common import WORK, markdown, publish
+from benchmarks.common import WORK, engine_without_gate, markdown, publish
 from benchmarks.nncf_peer import quantise_with_nncf
 from benchmarks.scoring import Scorer
 from mqa_deploy.build.precision.int8 import equalise, rounding, search
-from mqa_deploy.build.precision.int8.quantiser import Quantiser
 from mqa_deploy.build.precision.int8.sensitivity import choose_int8_sites
-from mqa_deploy.build.precision.int8.structure import Site
 from mqa_deploy.build.source import as_onnx
 from mqa_deploy.core.manifest import Manifest
 from mqa_deploy.core.onnx_files import save_onnx
 from mqa_deploy.core.progress import silent
 from mqa_deploy.datasets import Dataset, load_dataset
 from mqa_deploy.graph_opt import optimize
-from mqa_deploy.targets.cpu.build import faster_engine, scheme_for_this_cpu, to_cpu_engine
-from mqa_deploy.targets.cpu.engine_file import CpuEngine, CpuRecord
+from mqa_deploy.targets.cpu.build import scheme_for_this_cpu
+from mqa_deploy.targets.cpu.engine_file import CpuEngine
 
 FOLDER = WORK / "int8-parts"
 
@@ -44,12 +42,7 @@ def parts_switched_off() -> dict[str, AbstractContextManager[Any]]:
 def our_variants(graph: onnx.ModelProto, manifest: Manifest, images: Dataset) -> Iterator[tuple[str, CpuEngine, float]]:
     """Each with its share of INT8. All but the last keep the same layers in float."""
     scheme = scheme_for_this_cpu()
-
-    def engine(quantiser: Quantiser, sites: list[Site]) -> CpuEngine:
-        candidate = search.Candidate(quantiser.quantise(sites), quantiser.float_peaks(sites))
-        record = CpuRecord("f32", scheme.weight_bits)
-        return faster_engine(to_cpu_engine(candidate.model, replace(manifest, precision="int8"), record), candidate)[0]
-
+    engine = partial(engine_without_gate, manifest=manifest)
     complete = search.calibrate(graph, manifest, images, scheme, silent)
     sensitivity = search.rank_sites(complete, graph, manifest, images, silent)
     sites = choose_int8_sites(sensitivity, search.SHARES[0], thorough=False)

@@ -49,16 +49,17 @@ def build(request: Request) -> Built:
     else:
         in_float = to_cpu_engine(graph, manifest, CpuRecord("f32"))
 
-    notes = [BF16_NOTE] if uses_bf16 else []
+    notes: list[str] = []
     if request.calibration:
         graph, engine, notes = _quantise(graph, in_float, request.calibration, request.progress)
-        notes += [BF16_NOTE] if uses_bf16 and not engine.program else []
         error = None
     else:
         request.progress("Comparing the engine with the ONNX")
         engine, precision = in_float, in_float.manifest.precision
         on_trial = open_engine(engine, DeviceOptions(), on_trial=True)
         error = require_match(on_trial.infer, request.model, request.manifest, precision, f"The {precision} engine")
+    if uses_bf16 and not engine.program:
+        notes.append(BF16_NOTE)
 
     request.progress("Timing the engine")
     # Through the compile cache, so that an app's first start on this machine is already a quick one.

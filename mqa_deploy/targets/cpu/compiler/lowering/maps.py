@@ -7,6 +7,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from mqa_deploy.graph_opt.analysis.dims import Dim, Shape
+from mqa_deploy.graph_opt.analysis.feature_maps import TO_NHWC
 from mqa_deploy.graph_opt.analysis.views import View
 from mqa_deploy.graph_opt.nodes import Declined
 from mqa_deploy.targets.cpu.compiler.program import Format, Kernel, MapView, Pick
@@ -14,7 +15,6 @@ from mqa_deploy.targets.cpu.compiler.program import Format, Kernel, MapView, Pic
 Role = Literal["channels", "rows", "columns"]
 CHANNELS_FIRST: tuple[Role | None, ...] = (None, "channels", "rows", "columns")
 CHANNELS_LAST: tuple[Role | None, ...] = (None, "rows", "columns", "channels")
-TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 # Views need a source. Ours are all of a Map, whose elements they number as [1, channels, height, width].
 THE_MAP = ir.Value(name="map")
 
@@ -121,7 +121,7 @@ class Tensor:
     @classmethod
     def channels_last(cls, map: Map, shape: Shape, is_private: bool = False) -> "Tensor":
         """`shape` may group the pixels in any way, such as [1, height * width, channels]."""
-        return cls(map, map.view.transpose(TO_CHANNELS_LAST).reshape(shape), is_private)
+        return cls(map, map.view.transpose(TO_NHWC).reshape(shape), is_private)
 
     @property
     def is_channels_first(self) -> bool:
@@ -129,7 +129,7 @@ class Tensor:
 
     @property
     def is_channels_last(self) -> bool:
-        in_memory = self.map.view.transpose(TO_CHANNELS_LAST)
+        in_memory = self.map.view.transpose(TO_NHWC)
         is_in_order = self.view.is_whole and self.view.runs == in_memory.runs
         return is_in_order and self.view.shape[-1:] == (self.map.channels,)
 
@@ -138,7 +138,7 @@ class Tensor:
         """What each of the tensor's axes is to the map."""
         if self.is_channels_first:
             return CHANNELS_FIRST
-        if self.view == self.map.view.transpose(TO_CHANNELS_LAST):
+        if self.view == self.map.view.transpose(TO_NHWC):
             return CHANNELS_LAST
         others = (None,) * (len(self.view.shape) - 1)
         return (*others, "channels" if self.is_channels_last else None)
@@ -149,8 +149,8 @@ class Tensor:
             raise Declined("the tensor's channels are mixed with its pixels")
         return self.roles.index("channels")
 
-    def with_map(self, map: Map, shape: Shape, is_private: bool = False) -> "Tensor":
+    def with_map(self, map: Map, shape: Shape) -> "Tensor":
         """Another map, with its channels where this tensor has them."""
         if self.is_channels_first:
-            return Tensor.channels_first(map, is_private)
-        return Tensor.channels_last(map, shape, is_private)
+            return Tensor.channels_first(map)
+        return Tensor.channels_last(map, shape)

@@ -12,11 +12,12 @@ import onnx_ir as ir
 
 from mqa_deploy.core.manifest import INPUT
 from mqa_deploy.graph_opt.analysis.dims import Shape, at_most, product
+from mqa_deploy.graph_opt.analysis.feature_maps import TO_NCHW, TO_NHWC
 from mqa_deploy.graph_opt.editor import Editor
 from mqa_deploy.graph_opt.nodes import VIEW_OPS, Declined, constant, made_by, op_of, operand, operands
 from mqa_deploy.targets.cpu.compiler.lowering.assembler import Assembler
 from mqa_deploy.targets.cpu.compiler.lowering.formats import Formats
-from mqa_deploy.targets.cpu.compiler.lowering.maps import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Map, Tensor
+from mqa_deploy.targets.cpu.compiler.lowering.maps import Map, Tensor
 from mqa_deploy.targets.cpu.compiler.program import BYTES, FLOATS, MAX_CHANNELS, Dense, Foreign, Format
 from mqa_deploy.targets.cpu.convert import to_openvino
 
@@ -68,7 +69,7 @@ class Lowering:
         if not self._fits_a_buffer(value):
             raise Declined("its input is not a tensor of floats whose size is known")
         if (array := constant(value)) is not None:
-            array = array.transpose(TO_CHANNELS_LAST) if to_channels_last else array
+            array = array.transpose(TO_NHWC) if to_channels_last else array
             return self.assembler.dense(FLOATS, array.shape, self.assembler.array(array))
         if (value, to_channels_last) not in self._from_openvino:
             self._hand_to_openvino(value, to_channels_last)
@@ -106,7 +107,7 @@ class Lowering:
         outputs = []
         for value, is_transposed in [(wanted, to_channels_last), *((value, False) for value in also_needed)]:
             shape = self.editor.shape(value)
-            perm = TO_CHANNELS_LAST if is_transposed else range(len(shape))
+            perm = TO_NHWC if is_transposed else range(len(shape))
             graph.outputs.append(_add_transpose(graph, copies[value], perm))
             outputs.append(self.assembler.dense(FLOATS, tuple(shape[axis] for axis in perm)))
             self._from_openvino[value, is_transposed] = outputs[-1]
@@ -147,12 +148,12 @@ class Lowering:
         else:
             tensor = self.tensors[value]
             is_transposed = tensor.is_channels_first
-            shape = tuple(shape[axis] for axis in TO_CHANNELS_LAST) if is_transposed else shape
+            shape = tuple(shape[axis] for axis in TO_NHWC) if is_transposed else shape
             stored = self.assembler.gathered(tensor.map).stored[FLOATS]
             buffer = Dense(stored.buffer, tuple(map(self.assembler.size, shape)))
         given = ir.val(f"input{len(graph.inputs)}", self.editor.shapes[value].dtype, _onnx_shape(shape))
         graph.inputs.append(given)
-        return (_add_transpose(graph, given, TO_CHANNELS_FIRST) if is_transposed else given), buffer
+        return (_add_transpose(graph, given, TO_NCHW) if is_transposed else given), buffer
 
 
 def channel_count(dim: object) -> int:
