@@ -11,7 +11,7 @@ from mqa_deploy.targets.cpu.compiler.checks import require
 from mqa_deploy.targets.cpu.compiler.layout import CACHE_LINE, OVERREAD, aligned
 from mqa_deploy.targets.cpu.compiler.program import Dense, Format, Kernel, Program, Size
 
-# Over ten times what the x scale needs at 4096 px.
+# A plan that needs more comes from a damaged file. The n scale needs 4 MB on a 384x640 canvas.
 MAX_BYTES = 32 << 30
 
 
